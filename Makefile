@@ -6,7 +6,7 @@ HAND_MODELS := $(VENV)/hand-models
 DOWNLOAD := $(BIN)/python -m pip download --quiet --no-deps --only-binary :all: --python-version 3.11
 export DEIXIS_HAND_MODELS ?= $(abspath $(HAND_MODELS))
 
-.PHONY: setup hand-models demo test test-slow lint bench fidelity memory gesture real-hands gpu-check
+.PHONY: setup hand-models demo test test-slow lint bench fidelity memory full-size fits gesture real-hands gpu-check
 
 setup: $(VENV)/installed hand-models $(VENV)/tensorrt-bindings
 
@@ -55,6 +55,12 @@ fidelity: setup
 
 memory: setup
 	$(BIN)/python benchmarks/memory.py $(VIDEO) $(ARGS)
+
+full-size: setup
+	PYTHONPATH=tests:benchmarks $(BIN)/python benchmarks/full_size.py build/full-size $(ARGS)
+
+fits: setup
+	PYTHONPATH=tests $(BIN)/python benchmarks/fits.py
 
 gesture: setup
 	$(BIN)/python benchmarks/gesture.py build/gesture $(ARGS)

@@ -15,7 +15,6 @@ from deixis.calib.viewing import Viewer
 from deixis.errors import InputError
 from deixis.models.hint import Hint, read_hint_file
 from deixis.models.source import Source
-from deixis.models.tokenizer import read_tokenizer
 from deixis.models.trainee import Example, Trainee
 from deixis.models.training import PACK, Training, fit
 from deixis.runtime.atomic import new_folder, require_new
@@ -52,10 +51,7 @@ def train(
     progress = progress if accelerator.is_main_process else quiet
     progress("Fetching and reading the checkpoint", 0, 1)
     source = Source(model, hint=Hint.model_validate({"joints": "wrist", **given}))
-    architecture = source.architecture
-    prompter = Prompter(
-        architecture.prompt, read_tokenizer(source.checkpoint).to_str(), architecture.vision.tokens
-    )
+    architecture, prompter = source.architecture, source.prompter()
     viewer = Viewer(architecture.sampling, architecture.pixels, source.hint.joints, lambda: None)
     size, gate = min(PACK, settings.batch), Gate(source.hint.tau)
     groups = [items[at : at + size] for items in asked.by_video for at in range(0, len(items), size)]
@@ -90,7 +86,8 @@ def _examples(
         right = item.question.letters.index(item.answer)
         forms = [(item.question, [prompter.letter_ids(item.question)[right]])]
         if open_answers:
-            forms.append((Question(item.question.text), prompter.encode(f" {item.question.options[right]}")))
+            words = " " * prompter.layout.answer_letter.startswith(" ") + item.question.options[right]
+            forms.append((Question(item.question.text), prompter.encode(words)))
         for question, answer in forms:
             ids = prompter.build(question, slots, footage.duration)
             examples.append(Example(ids, pictures, joints, [*answer, stop], scored=bool(question.options)))

@@ -8,6 +8,8 @@ from numpy.typing import DTypeLike, NDArray
 from deixis.runtime.types import Floats
 
 _FP8_MAX = 448
+_SLICE = 64
+"""Outputs rounded at a time, so that a matrix of gigabytes needs no working copies."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,16 +22,25 @@ class Quantized:
 
 def quantize(matrix: Floats, bits: int, block: int, scale_type: DTypeLike = np.float32) -> Quantized:
     """Rounds to nearest, against the scale as it will be stored. Scales are positive, as TensorRT needs."""
-    high = 2 ** (bits - 1) - 1
-    blocks = matrix.reshape(-1, block, matrix.shape[1])
-    scales = _storable(np.maximum(blocks.max(1) / high, blocks.min(1) / -(high + 1)), scale_type)
-    values = np.rint(blocks / scales[:, None].astype(np.float32)).clip(-high - 1, high)
-    return Quantized(values.astype(np.int8).reshape(matrix.shape), scales)
+    high, (inputs, outputs) = 2 ** (bits - 1) - 1, matrix.shape
+    values, scales = np.empty(matrix.shape, np.int8), np.empty((inputs // block, outputs), scale_type)
+    for start in range(0, outputs, _SLICE):
+        columns = np.s_[:, start : start + _SLICE]
+        blocks = np.ascontiguousarray(matrix[columns]).reshape(inputs // block, block, -1)
+        scales[columns] = _storable(np.maximum(blocks.max(1) / high, blocks.min(1) / -(high + 1)), scale_type)
+        steps = blocks / scales[columns][:, None].astype(np.float32)
+        values[columns] = np.rint(steps, out=steps).clip(-high - 1, high, out=steps).reshape(inputs, -1)
+    return Quantized(values, scales)
 
 
-def fp8_scale(largest: Floats, scale_type: DTypeLike) -> NDArray[np.floating]:
-    """The scale that takes `largest` to the top of E4M3's range."""
-    return _storable(largest / _FP8_MAX, scale_type)
+def largest(matrix: Floats, axis: int) -> Floats:
+    """The largest magnitudes, without a copy of the matrix."""
+    return np.maximum(matrix.max(axis), -matrix.min(axis))
+
+
+def fp8_scale(peak: Floats, scale_type: DTypeLike) -> NDArray[np.floating]:
+    """The scale that takes `peak` to the top of E4M3's range."""
+    return _storable(peak / _FP8_MAX, scale_type)
 
 
 def smoothing(matrix: Floats, input_range: Floats) -> Floats:
@@ -37,7 +48,7 @@ def smoothing(matrix: Floats, input_range: Floats) -> Floats:
 
     The product stays the same, and a few loud input channels no longer set the rounding step of all.
     """
-    weight_range = np.abs(matrix).max(1)
+    weight_range = largest(matrix, 1)
     inputs, weights = (
         np.maximum(r, max(float(np.median(r)) / 10, 1e-6)) for r in (input_range, weight_range)
     )

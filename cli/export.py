@@ -1,5 +1,6 @@
 """`deixis export`."""
 
+import json
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -81,6 +82,8 @@ def show_export(exported: "Exported") -> None:
     order = "before" if manifest.prompt.question_first else "after"
     sampling, hands = manifest.sampling, manifest.hands
     say(f"Input: {sampling.frames} frames (spacing: {sampling.spacing}), with the question {order} them.")
+    label = json.dumps(manifest.prompt.frame_open, ensure_ascii=False)
+    say(f"Each frame: {label}, then {manifest.shape.tokens_per_frame} tokens.")
     if hands.adapter:
         say(f"Hands: {hands.convention} joints, τ = {hands.tau:g}, estimator: {hands.estimator or 'none'}.")
     show_verification(exported.verification)

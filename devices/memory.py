@@ -12,13 +12,18 @@ _CUDA = 400 * _MB
 _HAND_MODELS = 40 * _MB
 _BUILDER, _BUILDER_PER_BYTE = 700 * _MB, 3.2
 _TORCH = 1250 * _MB
+EXPORT_ROOM = 2560 * _MB
+"""The most fp32 weights that an export holds. It takes a larger model a layer at a time."""
+_LARGEST_COPIES = 2.5
+"""The embedding table, the head, and the head as it was stored."""
 
 
 @dataclass(frozen=True)
 class Workload:
-    """In bytes, but for `parameters`."""
+    """In bytes, but for `parameters` and `largest`, the weights of the largest tensor."""
 
     parameters: int
+    largest: int
     vision: int
     decoder: int
     loaded: int
@@ -61,6 +66,8 @@ def estimate(work: Workload, device: Device, tensorrt: bool) -> Estimate:
     }
     building = _BUILDER + _BUILDER_PER_BYTE * max(work.vision, work.decoder)
     exporting = _TORCH + 4 * work.parameters
+    if 4 * work.parameters > EXPORT_ROOM:
+        exporting = _TORCH + EXPORT_ROOM + round(_LARGEST_COPIES * 4 * work.largest)
     if tensorrt and device.compiles_ahead:
         exporting = max(exporting, round(_TORCH + building))
     build = None

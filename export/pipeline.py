@@ -1,5 +1,6 @@
 """From a checkpoint and an adapter to a bundle that has checked itself."""
 
+import gc
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,11 +10,14 @@ from typing import Literal
 import numpy as np
 
 from deixis.calib.probes import CHECKS, RANGES, run_probes
+from deixis.calib.quantize import largest
 from deixis.calib.ranges import HALF_LIMIT, Range, recording
 from deixis.calib.recipe import RECIPES
+from deixis.devices.memory import EXPORT_ROOM
 from deixis.errors import InputError
 from deixis.export.graphs.layers import LayerPlan
 from deixis.export.hand_models import FOLDER_VARIABLE, HandModel, get_hand_models, write_hand_models
+from deixis.export.layerwise import LayerwiseRunner
 from deixis.export.onnx_writer import write_graphs
 from deixis.export.planning import plan_for, require_room
 from deixis.export.staging import staging
@@ -25,10 +29,18 @@ from deixis.models.tokenizer import read_tokenizer
 from deixis.runtime.backends.onnx import OnnxRunner
 from deixis.runtime.bundle import EMBEDDINGS, GOLDEN, TOKENIZER, Bundle, sha256
 from deixis.runtime.cache import remember_sources
-from deixis.runtime.manifest import Backend, FileRecord, HandRule, Manifest, Precision, Shape, write_manifest
+from deixis.runtime.manifest import (
+    Backend,
+    FileRecord,
+    HandRule,
+    Manifest,
+    Precision,
+    Shape,
+    read_manifest,
+    write_manifest,
+)
 from deixis.runtime.model import NO_ADAPTER
-from deixis.runtime.prompt import Prompter
-from deixis.runtime.replay import Verification, replay
+from deixis.runtime.replay import Replayable, Verification, replay
 from deixis.runtime.tensorrt.library import RTX, open_library
 from deixis.runtime.types import Progress, quiet
 
@@ -86,6 +98,7 @@ def export(
             origins["hands"] = write_hand_models(estimator, folder)
 
         ranges = _run_reference(source, folder, progress)
+        gc.collect()  # PEFT's layers and their hooks hold the model in cycles.
         plan = {
             name: target.plan_layer(name, wanted, len(ranges[name].inputs), ranges[name].fits_half)
             for name, wanted in RECIPES[precision].resolve(architecture.linears).items()
@@ -114,9 +127,10 @@ def export(
             limits=RECIPES[precision].limits,
             engines={},
             files=_records(folder),
+            choices=architecture.notes,
         )
         staged = Bundle(folder, manifest)
-        verification = replay(staged, OnnxRunner(staged, "cpu", None), progress)
+        verification = replay(staged, _checker(staged, architecture.parameters), progress)
         verification.require(f"The {precision} export", "Nothing was written. Try a higher --precision.")
         if target.backend == "trt":
             for graph in folder.glob("*.onnx"):
@@ -137,7 +151,7 @@ def export(
         )
     if not sees_hands:
         notes.append(NO_ADAPTER)
-    return Exported(Bundle(Path(output), manifest), verification, bits, notes)
+    return Exported(Bundle(Path(output), read_manifest(Path(output))), verification, bits, notes)
 
 
 def _estimator(hands: str | None, folder: str | Path | None, sees_hands: bool) -> dict[HandModel, bytes]:
@@ -163,13 +177,16 @@ def _run_reference(source: Source, folder: Path, progress: Progress) -> dict[str
         raise InputError(
             f"The tokenizer of {source.checkpoint.name} has more tokens than its model. Check it."
         )
-    (folder / TOKENIZER).write_text(text := tokenizer.to_str(), encoding="utf-8")
-    prompter = Prompter(architecture.prompt, text, architecture.vision.tokens)
-    reference = Reference(source)
+    (folder / TOKENIZER).write_text(tokenizer.to_str(), encoding="utf-8")
+    prompter, reference = source.prompter(), Reference(source, EXPORT_ROOM)
     with recording(reference, architecture.linears) as ranges:
         run_probes(RANGES, source, reference, prompter, progress)
     run_probes(CHECKS, source, reference, prompter, progress).save(folder / GOLDEN)
     return ranges
+
+
+def _checker(bundle: Bundle, parameters: int) -> Replayable:
+    return OnnxRunner(bundle, "cpu", None) if 4 * parameters <= EXPORT_ROOM else LayerwiseRunner(bundle)
 
 
 def _shape(source: Source, plan: Mapping[str, LayerPlan], context: int) -> Shape:
@@ -179,7 +196,9 @@ def _shape(source: Source, plan: Mapping[str, LayerPlan], context: int) -> Shape
 
 def _write_embeddings(source: Source, folder: Path, precision: Precision) -> None:
     table = source.tensor("decoder.embed.weight")
-    half = precision != "fp32" and np.abs(table).max() <= HALF_LIMIT
+    if source.architecture.prompt.video_end:
+        table = np.vstack([table, source.tensor("newline")])
+    half = precision != "fp32" and largest(table, 0).max() <= HALF_LIMIT
     table = table.astype(np.float16) if half else table
     with (folder / EMBEDDINGS).open("wb") as file:  # np.save would hide the errno of a full disk.
         np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(table))

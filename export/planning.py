@@ -14,12 +14,10 @@ from deixis.devices.profile import GB, Device, read_device
 from deixis.errors import InputError
 from deixis.export.target import Target, find_target
 from deixis.models.architecture import CHUNK, Network
-from deixis.models.checkpoint import find_checkpoint
-from deixis.models.families.registry import describe_network
+from deixis.models.families.registry import family_of, open_checkpoint
 from deixis.models.hint import read_hint
 from deixis.models.source import adapter_folder
 from deixis.runtime.manifest import Backend, Precision
-from deixis.runtime.sampling import SamplingRule
 
 _FRAME_TEXT = 24
 """Tokens for a frame's label, its hand's label, and the hand token."""
@@ -71,9 +69,10 @@ def plan_for(
     frames: int | None,
     context: int | None = None,
 ) -> Plan:
-    hint = read_hint(adapter_folder(adapter))
-    frames = SamplingRule(**hint.overrides(SamplingRule)).with_frames(frames).frames
-    network, device = describe_network(find_checkpoint(model)), target.device or read_device("cpu")
+    hint, checkpoint = read_hint(folder := adapter_folder(adapter)), open_checkpoint(model, folder)
+    with family_of(checkpoint, hint) as family:
+        network = family.network(checkpoint, hint)
+    frames, device = network.sampling.with_frames(frames).frames, target.device or read_device("cpu")
     if frames * network.vision.tokens >= (most := context or network.decoder.context):
         raise InputError(f"{frames} frames don't fit a context of {most:,} tokens. Use fewer --frames.")
     tensorrt = target.backend == "trt"
@@ -147,6 +146,7 @@ def _context(network: Network, frames: int) -> int:
 def _workload(network: Network, target: Target, precision: Precision, frames: int, tokens: int) -> Workload:
     vision, decoder = network.vision, network.decoder
     shapes = {name: network.shapes[f"{path}.weight"] for name, path in network.modules.items()}
+    shapes |= {name: network.shapes[path] for name, path in network.tensors.items()}
     wanted = RECIPES[precision].resolve(network.linears)
     plans = {name: target.plan_layer(name, wanted[name], shapes[name][1], True) for name in wanted}
     stored = {name: 4.0 * math.prod(shape) for name, shape in shapes.items() if name != "decoder.embed"}
@@ -163,7 +163,8 @@ def _workload(network: Network, target: Target, precision: Precision, frames: in
     prefill = 3 * decoder.heads * CHUNK * tokens + 3 * CHUNK * inner + tokens * row
     prefill *= 2 if target.backend == "trt" else 1  # Each of its two profiles has a context.
     return Workload(
-        parameters=sum(map(math.prod, network.shapes.values())),
+        parameters=network.parameters,
+        largest=max(map(math.prod, shapes.values())),
         vision=round(sum(stored.values()) - in_decoder),
         decoder=round(in_decoder),
         loaded=round(loaded),

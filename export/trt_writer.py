@@ -20,6 +20,7 @@ _INT4_BLOCK = 64
 _OPERATORS = {
     *("Add", "Div", "Mul", "Neg", "Pow", "Sqrt", "ReduceMean", "LayerNormalization", "Softmax"),
     *("Clip", "Gelu", "PRelu", "Sigmoid", "Conv", "Gemm", "MatMul", "GlobalAveragePool", "MaxPool"),
+    *("AveragePool", "Shape", "Sub"),
     *("Cast", "Concat", "Gather", "Identity", "Pad", "Reshape", "Resize", "Slice", "Transpose"),
     *("DequantizeLinear", "QuantizeLinear"),
 }

@@ -1,19 +1,24 @@
 """A model's shape as data: what a family gives, and what every writer reads.
 
 Layers have the same names in every family:
-    vision.patch, vision.position, vision.N.{norm1,q,k,v,o,norm2,fc1,fc2}, vision.norm, projector,
+    vision.patch, vision.N.{norm1,q,k,v,o,norm2,fc1,fc2}, vision.norm,
+    projector, or projector.{norm,fc1,fc2},
     decoder.embed, decoder.N.{norm1,q,k,v,o,norm2,gate,up,down}, decoder.norm, decoder.head
+A tower may have vision.N.qkv for its three. So do the lone tensors:
+    vision.position.weight, vision.cls, vision.N.{scale1,scale2}, newline
 """
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any, Literal
 
 import torch
 
 from deixis.errors import InputError
+from deixis.models.spelling import Spelling
 from deixis.runtime.layout import PromptLayout
 from deixis.runtime.manifest import Shape
 from deixis.runtime.pixels import PixelRule
@@ -22,10 +27,23 @@ from deixis.runtime.sampling import SamplingRule
 CHUNK = 256
 """The most tokens in one step of prefill."""
 
+PROJECTOR_EPS = 1e-5
+
 Gelu = Literal["exact", "tanh"]
+Pooling = Literal["bilinear", "average", "max"]
+Newline = Literal["one_token", "grid", "frame", "no_token"]
+"""A learnt token after the whole video, each row of a frame, each frame, or nowhere."""
 
 _GELUS: dict[str, Gelu] = {"gelu": "exact", "gelu_pytorch_tanh": "tanh", "gelu_new": "tanh"}
-_LINEAR = ("q", "k", "v", "o", "fc1", "fc2", "gate", "up", "down", "head", "projector")
+_LINEAR = ("q", "k", "v", "qkv", "o", "fc1", "fc2", "gate", "up", "down", "head", "projector")
+SIGLIP_LAYER = {
+    "norm1": "layer_norm1",
+    **{name: f"self_attn.{name}_proj" for name in "qkv"},
+    "o": "self_attn.out_proj",
+    "norm2": "layer_norm2",
+    "fc1": "mlp.fc1",
+    "fc2": "mlp.fc2",
+}
 _DECODER_LAYER = {
     "norm1": "input_layernorm",
     **{name: f"self_attn.{name}_proj" for name in "qkvo"},
@@ -36,21 +54,42 @@ _DECODER_LAYER = {
 
 @dataclass(frozen=True)
 class VisionSpec:
-    """A pre-norm ViT. Each `shuffle` × `shuffle` square of patches becomes one token."""
+    """A pre-norm ViT. Each `merge` of rows × columns of patches goes through the projector as one token.
+
+    Then `pooling` halves the grid of tokens, and the newlines go in.
+    """
 
     layers: int
     width: int
     heads: int
     patch: int
     grid: int
-    shuffle: int
+    merge: tuple[int, int]
     eps: float
     gelu: Gelu
-    position_ids: tuple[int, ...]
+    position_ids: tuple[int, ...] | None = None
+    """The rows of the position table, if they are not simply in order."""
+    final_eps: float | None = None
+    """The last norm's, if it is not `eps`."""
+    projector_gelu: Gelu = "exact"
+    pooling: Pooling | None = None
+    newline: Newline = "no_token"
+
+    def __post_init__(self) -> None:
+        if any(self.grid % side for side in self.merge):
+            raise ValueError(f"{self.grid} patches a side can't be merged {self.merge[0]}×{self.merge[1]}")
+
+    @property
+    def cells(self) -> tuple[int, int]:
+        """The grid of tokens after merging and pooling."""
+        rows, columns = (self.grid // side for side in self.merge)
+        odd = self.pooling == "bilinear"
+        return ((rows + odd) // 2, (columns + odd) // 2) if self.pooling else (rows, columns)
 
     @property
     def tokens(self) -> int:
-        return (self.grid // self.shuffle) ** 2
+        rows, columns = self.cells
+        return rows * columns + {"grid": rows, "frame": 1}.get(self.newline, 0)
 
 
 @dataclass(frozen=True)
@@ -73,18 +112,41 @@ class Network:
     """What a config alone tells."""
 
     family: str
-    hf_class: Any
-    hf_config: Any
+    build: Callable[[], Any]
+    """Makes the transformers model, with no weights loaded."""
     modules: Mapping[str, str]
     """From a layer's name to its path in the transformers model."""
+    tensors: Mapping[str, str]
+    """The same for a lone tensor."""
+    spellings: Sequence[Spelling]
+    tied: bool
+    """Whether the embedding table serves as the head, if the files hold none."""
     encode: Callable[[Any, torch.Tensor], torch.Tensor]
     """Runs the transformers model from one frame's pixels to its tokens."""
     vision: VisionSpec
     decoder: DecoderSpec
+    sampling: SamplingRule
+    notes: tuple[str, ...]
+    """What was taken where the configs disagree."""
+
+    def path(self, name: str) -> str | None:
+        """A tensor's name in the transformers model, if this network uses it."""
+        layer, _, role = name.rpartition(".")
+        path = self.tensors.get(name) or (f"{self.modules[layer]}.{role}" if layer in self.modules else None)
+        return path if path in self.shapes else None
 
     @property
     def linears(self) -> list[str]:
         return [name for name in self.modules if name.rpartition(".")[2] in _LINEAR]
+
+    def completed(self, prompt: PromptLayout, pixels: PixelRule, *notes: str) -> "Architecture":
+        own: dict[str, Any] = {field.name: getattr(self, field.name) for field in fields(Network)}
+        own["notes"] += notes
+        return Architecture(**own, prompt=prompt, pixels=pixels)
+
+    @property
+    def parameters(self) -> int:
+        return sum(map(math.prod, self.shapes.values()))
 
     def shape(self, context: int | None = None, half_cache: bool = False) -> Shape:
         spec = self.decoder
@@ -104,7 +166,7 @@ class Network:
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Of each tensor of the real class, by its name there."""
         with torch.device("meta"):
-            skeleton = self.hf_class._from_config(deepcopy(self.hf_config), attn_implementation="sdpa")
+            skeleton = self.build()
         return {key: tuple(tensor.shape) for key, tensor in skeleton.state_dict().items()}
 
 
@@ -114,8 +176,18 @@ class Architecture(Network):
 
     prompt: PromptLayout
     pixels: PixelRule
-    sampling: SamplingRule
-    notes: tuple[str, ...] = ()
+
+
+def builder(model_class: Any, config: Any) -> Callable[[], Any]:
+    """The attention is named, because a config can ask for a kernel from the hub."""
+    return lambda: model_class._from_config(deepcopy(config), attn_implementation="sdpa", dtype=torch.float32)
+
+
+def layers_used(selected: int, layers: int) -> int:
+    """For a tower whose features are `hidden_states[selected]`."""
+    if not isinstance(selected, int) or not 0 < abs(selected) <= layers:
+        raise ValueError(f"the vision tower has no layer {selected}")
+    return selected % (layers + 1)
 
 
 def gelu_kind(activation: str) -> Gelu:
@@ -127,7 +199,9 @@ def gelu_kind(activation: str) -> Gelu:
 def decoder_spec(config: Any) -> DecoderSpec:
     """From the text config of a transformers model."""
     rope = getattr(config, "rope_parameters", None) or {}
-    found = (config.model_type, getattr(config, "hidden_act", None), rope.get("rope_type"))
+    # Dynamic scaling starts only past `max_position_embeddings`, where no bundle's context reaches.
+    scaling = "default" if rope.get("rope_type") == "dynamic" else rope.get("rope_type")
+    found = (config.model_type, getattr(config, "hidden_act", None), scaling)
     sliding = getattr(config, "use_sliding_window", False)
     if found not in (("llama", "silu", "default"), ("qwen2", "silu", "default")) or sliding:
         raise InputError(
@@ -147,16 +221,25 @@ def decoder_spec(config: Any) -> DecoderSpec:
     )
 
 
+def text_settings(config: Mapping[str, Any]) -> dict[str, Any]:
+    """What shapes a language model, from a trainer's own config. Its leftovers can mislead transformers."""
+    sizes = ("vocab_size", "hidden_size", "intermediate_size", "head_dim", "max_position_embeddings")
+    counts = ("num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+    rope = ("rope_theta", "rope_scaling", "rope_parameters")
+    others = ("hidden_act", "rms_norm_eps", "use_sliding_window", "attention_bias", "mlp_bias")
+    return {key: deepcopy(config[key]) for key in (*sizes, *counts, *rope, *others) if config.get(key)}
+
+
 def stacked(name: str, path: str, layers: int, parts: Mapping[str, str]) -> dict[str, str]:
     return {
         f"{name}.{n}.{ours}": f"{path}.{n}.{theirs}" for n in range(layers) for ours, theirs in parts.items()
     }
 
 
-def decoder_modules(path: str, layers: int) -> dict[str, str]:
+def decoder_modules(path: str, layers: int, head: str = "lm_head") -> dict[str, str]:
     return {
         "decoder.embed": f"{path}.embed_tokens",
         **stacked("decoder", f"{path}.layers", layers, _DECODER_LAYER),
         "decoder.norm": f"{path}.norm",
-        "decoder.head": "lm_head",
+        "decoder.head": head,
     }

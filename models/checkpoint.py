@@ -7,29 +7,51 @@ from typing import Any
 from huggingface_hub import snapshot_download
 
 from deixis.errors import InputError, first_line
-from deixis.models.files import TensorFiles, read_json
+from deixis.models.files import Tensors, read_json, read_tensors
+from deixis.models.lora import LoraFile
+from deixis.models.spelling import unwrapped
 
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 
 
 @dataclass(frozen=True)
+class Weights:
+    """A checkpoint's tensors as its layout spells them, with the LoRA that its trainer left unmerged."""
+
+    tensors: Tensors
+    paths: list[Path]
+    lora: LoraFile | None = None
+
+
+@dataclass(frozen=True)
 class Checkpoint:
-    """The configs are at hand at once. The weights of a hub model are fetched only by `tensors`."""
+    """The configs are at hand at once. The weights of a hub model are fetched only by `weights`."""
 
     name: str
     folder: Path
     revision: str | None
     config: dict[str, Any]
+    adapter: Path | None = None
+    """The adapter folder, where some trainers leave a config of their own."""
+    companions: tuple[Path, ...] = ()
+    """The other files of a model that comes in several."""
 
-    def tensors(self) -> TensorFiles:
+    def weights(self) -> Weights:
+        paths = self._weight_files()
+        tensors = unwrapped(read_tensors(paths))
+        # Older versions of transformers saved these, though the config gives them.
+        derived = ("rotary_emb.inv_freq", "embeddings.position_ids")
+        return Weights({name: each for name, each in tensors.items() if not name.endswith(derived)}, paths)
+
+    def _weight_files(self) -> list[Path]:
         for name in _WEIGHTS:
             if self.revision is not None:
-                _fetch(self.name, name.replace(".", "*."), self.revision)
+                _fetch(self.name, [name.replace(".", "*.")], self.revision)
             if (self.folder / name).is_file():
-                return TensorFiles([self.folder / name])
+                return [self.folder / name]
             if (index := self.folder / f"{name}.index.json").is_file():
                 shards = set(read_json(index).get("weight_map", {}).values())
-                return TensorFiles([self.folder / Path(shard).name for shard in sorted(shards)])
+                return [self.folder / Path(shard).name for shard in sorted(shards)]
         raise InputError(f"{self.name} has neither {' nor '.join(_WEIGHTS)}. Save it with save_pretrained.")
 
 
@@ -40,7 +62,7 @@ def find_checkpoint(model: str | Path) -> Checkpoint:
     elif path.exists() or path.is_absolute() or str(model).startswith("."):
         raise InputError(f"There is no folder {model}. Name a checkpoint's folder, or a model on the hub.")
     else:
-        name, folder = str(model), _fetch(str(model), "*.json", None)
+        name, folder = str(model), _fetch(str(model), ["*.json", "merges.txt"], None)
         revision = folder.name
     if (folder / "adapter_config.json").exists():
         raise InputError(f"{model} holds a PEFT adapter. Name its base model, and pass it as --adapter.")
@@ -50,9 +72,11 @@ def find_checkpoint(model: str | Path) -> Checkpoint:
     return Checkpoint(name, folder, revision, config)
 
 
-def _fetch(name: str, pattern: str, revision: str | None) -> Path:
+def _fetch(name: str, patterns: list[str], revision: str | None) -> Path:
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=pattern, ignore_patterns="*/*"))
+        return Path(
+            snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*")
+        )
     except Exception as error:  # Bad names, refusals and network faults share no narrower base.
         raise InputError(
             f"{name} is not a folder, and can't be fetched from the hub: {first_line(error)}. "

@@ -3,17 +3,51 @@
 import json
 import pickle
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 
 from deixis.errors import InputError, first_line
 
-LazyTensor = Callable[[], torch.Tensor]
+
+@dataclass(frozen=True)
+class Stored:
+    """A tensor that is read when it is needed. `name` is the one in its file."""
+
+    name: str
+    shape: tuple[int, ...]
+    load: Callable[[], torch.Tensor]
+
+    def read(self, into: torch.Tensor | None = None) -> torch.Tensor:
+        """A copy in fp32: a new one, or at the start of the flat buffer `into`."""
+        stored = self.load().detach()
+        into = new_buffer(stored.numel()) if into is None else into
+        tensor = into[: stored.numel()].view(stored.shape).copy_(stored)
+        if not stored.is_floating_point() or not all(end.isfinite() for end in tensor.aminmax()):
+            raise InputError(
+                f"The tensor {self.name} is not all finite floats. Use an unquantized, intact file."
+            )
+        return tensor
+
+    def part(self, number: int, parts: int) -> "Stored":
+        """One of some equal runs of rows."""
+        shape = (self.shape[0] // parts, *self.shape[1:])
+        return self if parts == 1 else Stored(self.name, shape, lambda: self.load().chunk(parts)[number])
+
+
+Tensors = dict[str, Stored]
+
+
+def new_buffer(size: int) -> torch.Tensor:
+    """From numpy, which asks for huge pages: they fill several times as fast."""
+    return torch.from_numpy(np.empty(size, np.float32))
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -28,49 +62,47 @@ def read_json(path: Path) -> dict[str, Any]:
     return data
 
 
-class TensorFiles:
-    """The tensors of some safetensors or pickled files, read one at a time."""
-
-    def __init__(self, paths: list[Path]) -> None:
-        self.paths = paths
-        self.shapes: dict[str, tuple[int, ...]] = {}
-        self._readers: dict[str, LazyTensor] = {}
-        for path in paths:
-            try:
-                self._index(path)
-            except pickle.UnpicklingError as error:
-                raise InputError(
-                    f"{path} holds more than tensors, and loading it could run code. Save it as safetensors."
-                ) from error
-            except (SafetensorError, RuntimeError, EOFError, KeyError, IndexError, OSError) as error:
-                raise InputError(f"Can't read {path}: {first_line(error)}. Copy it again.") from error
-
-    def read(self, name: str) -> torch.Tensor:
-        """In fp32."""
-        tensor = self._readers[name]().detach()
-        if not tensor.is_floating_point() or not tensor.float().isfinite().all():
-            raise InputError(f"The tensor {name} is not all finite floats. Use an unquantized, intact file.")
-        return tensor.float()
-
-    def _index(self, path: Path) -> None:
+def read_tensors(paths: Iterable[Path]) -> Tensors:
+    """From safetensors files or pickled state dicts."""
+    tensors: Tensors = {}
+    for path in paths:
         if path.suffix == ".safetensors":
-            with safe_open(path, "pt") as file:
-                for name in file.keys():  # noqa: SIM118
-                    self.shapes[name] = tuple(file.get_slice(name).get_shape())
-                    self._readers[name] = partial(_read_one, path, name)
-            return
-        state = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-        if not isinstance(state, dict) or not all(isinstance(t, torch.Tensor) for t in state.values()):
-            raise InputError(f"{path} is not a plain state dict. Save the model with save_pretrained.")
-        for name, tensor in state.items():
-            self.shapes[name] = tuple(tensor.shape)
-            self._readers[name] = tensor.clone
+            with _reading(path), safe_open(path, "pt") as file:
+                shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+            tensors |= {n: Stored(n, shape, partial(_read_one, path, n)) for n, shape in shapes.items()}
+        else:
+            tensors |= as_tensors(read_pickle(path), path)
+    return tensors
 
 
-def some(names: set[str]) -> str:
+def read_pickle(path: Path) -> Any:
+    with _reading(path):
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+
+
+def as_tensors(state: Any, path: Path) -> Tensors:
+    if not isinstance(state, Mapping) or not all(isinstance(t, torch.Tensor) for t in state.values()):
+        raise InputError(f"{path} is not a plain state dict. Save the model with save_pretrained.")
+    return {name: Stored(name, tuple(tensor.shape), tensor.detach) for name, tensor in state.items()}
+
+
+def some(names: Iterable[str]) -> str:
     """A few names, for a message."""
-    shown = ", ".join(sorted(names)[:3])
-    return shown if len(names) <= 3 else f"{shown} and {len(names) - 3} more"
+    unique = sorted(set(names))
+    shown = ", ".join(unique[:3])
+    return shown if len(unique) <= 3 else f"{shown} and {len(unique) - 3} more"
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except pickle.UnpicklingError as error:
+        raise InputError(
+            f"{path} holds more than tensors, and loading it could run code. Save it as safetensors."
+        ) from error
+    except (SafetensorError, RuntimeError, EOFError, KeyError, IndexError, OSError) as error:
+        raise InputError(f"Can't read {path}: {first_line(error)}. Copy it again.") from error
 
 
 def _read_one(path: Path, name: str) -> torch.Tensor:

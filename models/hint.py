@@ -1,18 +1,20 @@
 """`hint.json`: what the paper leaves open. Anything unset is the family's own."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from pydantic import Field, PositiveFloat, ValidationError
 
 from deixis.errors import InputError, explain
-from deixis.models.architecture import Gelu
+from deixis.models.architecture import Gelu, Newline, Pooling
 from deixis.models.files import read_json
 from deixis.runtime.hands.hand import Convention
 from deixis.runtime.sampling import MAX_FRAMES, Spacing
 from deixis.runtime.types import Settings
 
 HINT = "hint.json"
+
+Target = TypeVar("Target", bound=Settings)
 
 
 class Hint(Settings):
@@ -25,12 +27,18 @@ class Hint(Settings):
     frames: int | None = Field(default=None, ge=1, le=MAX_FRAMES)
     spacing: Spacing | None = None
     longest_edge: int | None = Field(default=None, gt=0, le=4096)
+    mean: tuple[float, float, float] | None = None
+    std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] | None = None
+    pooling: Pooling | None = None
+    newline: Newline | None = None
 
     question_position: Literal["first", "last"] = "last"
     question_label: str = ""
     frame_label: str | None = None
     system: str | None = None
+    opening: str | None = None
     intro: str | None = None
+    closing: str | None = None
     hand_open: str | None = None
     hand_close: str | None = None
     option: str | None = None
@@ -38,9 +46,19 @@ class Hint(Settings):
     answer_prefix: str | None = None
     answer_letter: str | None = None
 
-    def overrides(self, target: type[Settings]) -> dict[str, Any]:
-        """The settings given here that are also fields of `target`."""
-        return self.model_dump(include=set(target.model_fields), exclude_none=True)
+    @property
+    def around_frames(self) -> tuple[str, str]:
+        """What of the question goes before the frames, and what after."""
+        question = self.question_label + "{question}"
+        return (question + "\n", "") if self.question_position == "first" else ("", question)
+
+    def label(self, default: str) -> str:
+        return default if self.frame_label is None else self.frame_label
+
+    def settle(self, target: type[Target], **own: Any) -> Target:
+        """A family's `own` settings, with those given here in their place."""
+        given = self.model_dump(include=set(target.model_fields), exclude_none=True)
+        return target.model_validate(own | given)
 
 
 def read_hint(folder: Path | None) -> Hint:

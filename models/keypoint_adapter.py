@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from deixis.errors import InputError
-from deixis.models.files import TensorFiles, some
+from deixis.models.files import read_tensors, some
 from deixis.models.hint import Hint
 from deixis.runtime.hands.hand import JOINTS
 
@@ -32,24 +32,25 @@ class KeypointAdapter(nn.Module):
 
 def load_keypoint_adapter(path: Path, width: int, hint: Hint) -> KeypointAdapter:
     """The hidden size is read from the tensors. An absent bias is zero, and an absent norm weight one."""
-    file = TensorFiles([path])
+    stored = read_tensors([path])
+    shapes = {name: each.shape for name, each in stored.items()}
     for name in ("fc1.weight", "fc2.weight"):
-        if len(file.shapes.get(name, ())) != 2:
+        if len(shapes.get(name, ())) != 2:
             raise InputError(f"{path} has no matrix {name}. It must hold norm.*, fc1.* and fc2.*.")
-    if (found := file.shapes["fc2.weight"][0]) != width:
+    if (found := shapes["fc2.weight"][0]) != width:
         raise InputError(
             f"{path} makes tokens of width {found}, and this model's are {width} wide. "
             "Export it with the model that it was trained on."
         )
-    adapter = KeypointAdapter(file.shapes["fc1.weight"][0], width, hint).requires_grad_(False)
+    adapter = KeypointAdapter(shapes["fc1.weight"][0], width, hint).requires_grad_(False)
     state = adapter.state_dict()
-    if stray := file.shapes.keys() - state.keys():
+    if stray := shapes.keys() - state.keys():
         raise InputError(f"{path} holds {some(stray)}, which the keypoint adapter has no place for.")
     for name, tensor in state.items():
-        if name not in file.shapes:
+        if name not in shapes:
             tensor.fill_(1 if name == "norm.weight" else 0)
-        elif file.shapes[name] != tensor.shape:
-            raise InputError(f"{name} in {path} has shape {file.shapes[name]}, not {tuple(tensor.shape)}.")
+        elif shapes[name] != tensor.shape:
+            raise InputError(f"{name} in {path} has shape {shapes[name]}, not {tuple(tensor.shape)}.")
         else:
-            tensor.copy_(file.read(name))
+            tensor.copy_(stored[name].read())
     return adapter.eval()

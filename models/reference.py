@@ -1,4 +1,4 @@
-"""The full-precision model, as transformers and PEFT load it.
+"""The full-precision model, as transformers and PEFT run it.
 
 It shares no merging or graph code with the export, so it can catch their faults.
 """
@@ -7,49 +7,34 @@ from copy import deepcopy
 from typing import Any
 
 import torch
-from peft import PeftModel
 
-from deixis.errors import InputError, first_line
+from deixis.errors import InputError
+from deixis.models.loading import load_model
 from deixis.models.source import Source
 from deixis.runtime.types import Floats
 
 
 class Reference:
-    def __init__(self, source: Source, device: torch.device | str = "cpu") -> None:
+    def __init__(self, source: Source, room: float, device: torch.device | str = "cpu") -> None:
+        """It holds about `room` bytes of weights, and reads the rest layer by layer."""
         self._device = device
-        self._architecture = architecture = source.architecture
+        self._architecture = source.architecture
         self._adapter = source.keypoint_adapter and deepcopy(source.keypoint_adapter).to(device)
-        self.model = architecture.hf_class.from_pretrained(
-            source.checkpoint.folder,
-            config=deepcopy(architecture.hf_config),
-            dtype=torch.float32,
-            attn_implementation="sdpa",  # Named, because a config can ask for a kernel from the hub.
-            weights_only=True,
-            trust_remote_code=False,
-        )
-        if source.lora is not None:
-            folder = source.lora.folder
-            try:  # The LoRA layers go into `self.model`, unmerged.
-                PeftModel.from_pretrained(
-                    self.model, folder, torch_device="cpu", strict_adapter_check="error"
-                )
-            except (ValueError, RuntimeError, KeyError) as error:
-                raise InputError(
-                    f"The tensors in {folder} are not those that its config targets: {first_line(error)} "
-                    "Save the adapter again."
-                ) from error
-        self.model.eval().requires_grad_(False).to(device)
+        self.model = load_model(source, device, room)
 
     def layer(self, name: str) -> Any:
         return self.model.get_submodule(self._architecture.modules[name])
 
     @torch.inference_mode()
     def embeddings(self) -> Floats:
-        return _checked(
-            self.layer("decoder.embed")(
-                torch.arange(self._architecture.decoder.vocabulary, device=self._device)
-            )
-        )
+        """A newline that follows the whole video is one more row."""
+        architecture = self._architecture
+        rows = architecture.decoder.vocabulary
+        ids = torch.arange(rows + len(architecture.prompt.video_end), device=self._device)
+        table = self.layer("decoder.embed")(ids % rows)
+        if architecture.prompt.video_end:
+            table[rows] = self.model.get_parameter(architecture.tensors["newline"])
+        return _checked(table)
 
     @torch.inference_mode()
     def encode_frame(self, pixels: Floats) -> Floats:
@@ -73,6 +58,6 @@ class Reference:
 
 
 def _checked(tensor: torch.Tensor) -> Floats:
-    if not tensor.isfinite().all():
+    if not all(end.isfinite() for end in tensor.aminmax()):
         raise InputError("The full-precision model itself gives NaN or infinity. Check its weights.")
     return tensor.cpu().numpy()

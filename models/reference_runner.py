@@ -1,22 +1,25 @@
 """The full-precision model behind the same seam as a bundle's backends."""
 
 import torch
+from psutil import virtual_memory
 from transformers import DynamicCache
 
 from deixis.models.reference import Reference
 from deixis.models.source import Source
-from deixis.models.tokenizer import read_tokenizer
 from deixis.runtime.answerer import Answerer
 from deixis.runtime.backends.runner import Runner
 from deixis.runtime.manifest import HandRule
-from deixis.runtime.prompt import Prompter
 from deixis.runtime.types import Floats
+
+_SHARE = 0.6
+"""Of the free memory, for weights. The rest is for the layer at work, the KV cache and the activations."""
 
 
 class ReferenceRunner(Runner):
     def __init__(self, source: Source, device: torch.device) -> None:
         super().__init__(source.architecture.shape())
-        self.reference = Reference(source, device)
+        free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else virtual_memory().available
+        self.reference = Reference(source, _SHARE * free, device)
         where = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
         self.provider = f"transformers in fp32 on {where}"
         self._cache = DynamicCache()
@@ -37,12 +40,14 @@ class ReferenceRunner(Runner):
 
 def reference_answerer(source: Source, device: torch.device) -> Answerer:
     architecture, hint, runner = source.architecture, source.hint, ReferenceRunner(source, device)
-    prompter = Prompter(
-        architecture.prompt, read_tokenizer(source.checkpoint).to_str(), architecture.vision.tokens
-    )
     hands = HandRule(
         adapter=source.keypoint_adapter is not None, estimator=None, convention=hint.joints, tau=hint.tau
     )
     return Answerer(
-        runner, prompter, runner.reference.embeddings(), architecture.pixels, architecture.sampling, hands
+        runner,
+        source.prompter(),
+        runner.reference.embeddings(),
+        architecture.pixels,
+        architecture.sampling,
+        hands,
     )

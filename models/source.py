@@ -1,18 +1,24 @@
 """A checkpoint together with its adapter folder: the model that is to be exported."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
+import torch
+
 from deixis.errors import InputError
-from deixis.models.checkpoint import find_checkpoint
-from deixis.models.families.registry import describe
-from deixis.models.files import some
+from deixis.models.families.registry import family_of, open_checkpoint
+from deixis.models.files import Tensors, read_tensors, some
 from deixis.models.hint import HINT, Hint, read_hint
 from deixis.models.keypoint_adapter import KEYPOINT_ADAPTER, load_keypoint_adapter
-from deixis.models.lora import LORA_CONFIG, Lora
+from deixis.models.lora import LORA_CONFIG, Lora, read_lora
+from deixis.models.spelling import Spelling, best_spelling, place, spell, unwrapped
+from deixis.models.tokenizer import read_tokenizer, tokenizer_files
 from deixis.runtime.bundle import sha256
 from deixis.runtime.manifest import Origin
+from deixis.runtime.prompt import Prompter
 from deixis.runtime.types import Floats
 
+NON_LORA = "non_lora_trainables.bin"
 DEMO = "demo"
 DEMO_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 
@@ -31,74 +37,95 @@ def adapter_folder(adapter: str | Path | None) -> Path | None:
 
 
 class Source:
-    """Checks names and shapes at once, and reads the values a tensor at a time."""
+    """Checks names and shapes at once, and reads the values a tensor at a time.
+
+    `base` is by the names in the transformers model. `loras` apply to it in order.
+    """
 
     def __init__(
         self, model: str | Path, adapter: str | Path | None = None, hint: Hint | None = None
     ) -> None:
         self.adapter_folder = folder = adapter_folder(adapter)
         self.hint = hint or read_hint(folder)
-        self.checkpoint = find_checkpoint(model)
-        self.architecture = describe(self.checkpoint, self.hint)
-        if folder is None and (self.checkpoint.folder / KEYPOINT_ADAPTER).exists():
+        self.checkpoint = checkpoint = open_checkpoint(model, folder)
+        if folder is None and (checkpoint.folder / KEYPOINT_ADAPTER).exists():
             raise InputError(f"{model} holds {KEYPOINT_ADAPTER}. Pass its folder as --adapter too.")
-        self.keypoint_adapter = None
-        if folder is not None and (folder / KEYPOINT_ADAPTER).exists():
-            width = self.architecture.decoder.width
-            self.keypoint_adapter = load_keypoint_adapter(folder / KEYPOINT_ADAPTER, width, self.hint)
-        self._base = self.checkpoint.tensors()
-        self._shapes, self._stored_as = self._match_tensors()
-        self.lora = Lora(folder, self._shapes) if folder and (folder / LORA_CONFIG).exists() else None
+        with family_of(checkpoint, self.hint) as family:
+            self.architecture = architecture = family.describe(checkpoint, self.hint)
+            self.keypoint_adapter = None
+            if folder is not None and (folder / KEYPOINT_ADAPTER).exists():
+                width = architecture.decoder.width
+                self.keypoint_adapter = load_keypoint_adapter(folder / KEYPOINT_ADAPTER, width, self.hint)
+            self._weights, shapes = family.weights(checkpoint), architecture.shapes
+        spelling = best_spelling(shapes, architecture.spellings, self._weights.tensors)
+        self.base = self._match_tensors(spelling)
+        self.loras = [Lora(self._weights.lora, shapes, [spelling])] if self._weights.lora else []
+        if folder is not None and (folder / LORA_CONFIG).exists():
+            self.loras.append(Lora(read_lora(folder), shapes, architecture.spellings))
         self._adapter_files = [] if folder is None else self._check_adapter_folder(folder)
 
     def has(self, name: str) -> bool:
-        return self._path(name) in self._shapes
+        return self.architecture.path(name) is not None
 
     def tensor(self, name: str) -> Floats:
         """A tensor by its layer's name, such as `decoder.0.q.weight`, with the LoRA merged in."""
-        path = self._path(name)
-        tensor = self._base.read(self._stored_as[path])
-        return (tensor if self.lora is None else self.lora.apply(path, tensor)).contiguous().numpy()
+        return self.merged(self.architecture.path(name) or name, self.loras).numpy()
+
+    def merged(self, path: str, loras: Sequence[Lora], into: torch.Tensor | None = None) -> torch.Tensor:
+        tensor = self.base[path].read(into)
+        for lora in loras:
+            tensor = lora.apply(path, tensor)
+        return tensor.contiguous()
+
+    def prompter(self) -> Prompter:
+        architecture = self.architecture
+        return Prompter(
+            architecture.prompt, read_tokenizer(self.checkpoint).to_str(), architecture.vision.tokens
+        )
 
     def origins(self) -> dict[str, Origin]:
         checkpoint = self.checkpoint
-        patterns = ("config.json", "tokenizer.json", "*processor_config.json")
-        configs = sorted(path for pattern in patterns for path in checkpoint.folder.glob(pattern))
-        hashes = _hashes([*configs, *self._base.paths])
+        configs = [checkpoint.folder / "config.json", *checkpoint.folder.glob("*processor_config.json")]
+        hashes = _hashes([*sorted([*configs, *tokenizer_files(checkpoint)]), *self._weights.paths])
         origins = {"model": Origin(name=checkpoint.name, revision=checkpoint.revision, sha256=hashes)}
         if self.adapter_folder is not None:
             name = self.adapter_folder.resolve().name
             origins["adapter"] = Origin(name=name, sha256=_hashes(self._adapter_files))
         return origins
 
-    def _path(self, name: str) -> str:
-        layer, _, role = name.rpartition(".")
-        return f"{self.architecture.modules[layer]}.{role}"
-
-    def _match_tensors(self) -> tuple[dict[str, tuple[int, ...]], dict[str, str]]:
-        """The shape of each tensor of the real class, and the name that it has in the files."""
-        architecture, stored, name = self.architecture, self._base.shapes, self.checkpoint.name
-        config, shapes = architecture.hf_config, architecture.shapes
-        stored_as = {key: key for key in shapes}
-        head, table = self._path("decoder.head.weight"), self._path("decoder.embed.weight")
-        if head not in stored and config.tie_word_embeddings:
-            stored_as[head] = table
-        mend = "Save the whole model again with save_pretrained."
-        if missing := set(stored_as.values()) - stored.keys():
-            raise InputError(f"{name} lacks {some(missing)}. {mend}")
-        if stray := stored.keys() - shapes.keys():
-            raise InputError(f"{name} holds {some(stray)}, for which its config has no layer. {mend}")
-        for key, shape in shapes.items():
-            if (found := stored[stored_as[key]]) != shape:
-                raise InputError(f"{key} in {name} has shape {found}, and its config says {shape}. {mend}")
-        return shapes, stored_as
+    def _match_tensors(self, spelling: Spelling) -> Tensors:
+        """A tensor that the network doesn't use may be absent."""
+        architecture, stored, name = self.architecture, self._weights.tensors, self.checkpoint.name
+        shapes, spellings = architecture.shapes, architecture.spellings
+        mend = "Save the whole model again."
+        base = place(stored, shapes, spelling, name, mend)
+        if self.adapter_folder is not None and (path := self.adapter_folder / NON_LORA).exists():
+            trained = unwrapped(read_tensors([path]))
+            theirs = best_spelling(shapes, spellings, trained)
+            base |= place(trained, shapes, theirs, path, "Export it with the model that it was trained on.")
+        head, table = (f"{architecture.modules[f'decoder.{part}']}.weight" for part in ("head", "embed"))
+        if architecture.tied and head not in base and table in base:
+            base[head] = base[table]
+        layers = [f"{path}.{role}" for path in architecture.modules.values() for role in ("weight", "bias")]
+        if missing := {*layers, *architecture.tensors.values()} & shapes.keys() - base.keys():
+            raise InputError(f"{name} lacks {some(spell(missing, spelling))}. {mend}")
+        return base
 
     def _check_adapter_folder(self, folder: Path) -> list[Path]:
         """The files that are used. Weights under a name that isn't read would be left out unseen."""
-        used = [folder / name for name in (KEYPOINT_ADAPTER, LORA_CONFIG, HINT) if (folder / name).exists()]
-        used += self.lora.file.paths if self.lora else []
-        known = {path.resolve() for path in (*used, *self._base.paths)}
-        patterns = ("*.safetensors", "*adapter*.bin", "*adapter*.pt", "*adapter*.pth", "non_lora_*")
+        names = [KEYPOINT_ADAPTER, LORA_CONFIG, HINT, NON_LORA]
+        names += ["config.json"] * (self.architecture.vision.pooling is not None)
+        used = [folder / name for name in names if (folder / name).exists()]
+        used += [lora.path for lora in self.loras if lora.path]
+        known = {path.resolve() for path in (*used, *self._weights.paths)}
+        patterns = (
+            "*.safetensors",
+            "*adapter*.bin",
+            "*adapter*.pt",
+            "*adapter*.pth",
+            "non_lora_*",
+            "mm_proj*",
+        )
         unread = {f.name for pattern in patterns for f in folder.glob(pattern) if f.resolve() not in known}
         if unread := {name for name in unread if not name.startswith(".")}:
             raise InputError(

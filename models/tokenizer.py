@@ -1,17 +1,30 @@
 """A checkpoint's tokenizer, in the one file that the runtime reads."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from tokenizers import Tokenizer
+from transformers import Qwen2Tokenizer
 
 from deixis.errors import InputError, first_line
 from deixis.models.checkpoint import Checkpoint
 from deixis.runtime.bundle import TOKENIZER
 
+_OLDER = ("vocab.json", "merges.txt", "added_tokens.json", "tokenizer_config.json")
+
+
+def tokenizer_files(checkpoint: Checkpoint) -> list[Path]:
+    names = [TOKENIZER] if (checkpoint.folder / TOKENIZER).exists() else _OLDER
+    return [path for name in names if (path := checkpoint.folder / name).exists()]
+
 
 def read_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
+    """InternVL's trainer saves only the older files, which transformers converts."""
+    folder = checkpoint.folder
     try:
-        return Tokenizer.from_file(str(checkpoint.folder / TOKENIZER))
+        if not (folder / TOKENIZER).exists() and all((folder / name).exists() for name in _OLDER[:2]):
+            return Qwen2Tokenizer.from_pretrained(folder, trust_remote_code=False).backend_tokenizer
+        return Tokenizer.from_file(str(folder / TOKENIZER))
     except Exception as error:  # The library raises nothing narrower.
         raise InputError(
             f"Can't read {TOKENIZER} of {checkpoint.name}: {first_line(error)}. Copy the base model's."

@@ -1,6 +1,7 @@
 """A model with a fresh keypoint adapter and LoRA, and its loss."""
 
 import hashlib
+import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,9 +15,9 @@ from torch import nn
 
 from deixis.models.hint import HINT
 from deixis.models.keypoint_adapter import KEYPOINT_ADAPTER, KeypointAdapter
+from deixis.models.loading import load_model
 from deixis.models.lora import LORA_CONFIG, LORA_WEIGHTS
 from deixis.models.packing import Tree
-from deixis.models.reference import Reference
 from deixis.models.source import Source
 from deixis.runtime.atomic import replacing
 from deixis.runtime.prompt import HAND, VISUAL, Ids
@@ -44,13 +45,15 @@ class Trainee(nn.Module):
         self._source, self._store = source, None if vision else store
         architecture = source.architecture
         self.adapter = KeypointAdapter(hidden, architecture.decoder.width, source.hint)
-        self.model = Reference(source).model
+        self.model = load_model(source, "cpu", math.inf, merge=True)
         for layer in self.model.modules() if bf16 else ():
             if isinstance(layer, nn.Linear) and layer.weight is not self.model.get_input_embeddings().weight:
                 layer.bfloat16()
         towers = ("decoder.", "vision.") if vision else ("decoder.",)
         attention = [
-            n for n in architecture.linears if n.startswith(towers) and n[-2:] in (".q", ".k", ".v", ".o")
+            n
+            for n in architecture.linears
+            if n.startswith(towers) and n.endswith((".q", ".k", ".v", ".qkv", ".o"))
         ]
         targets = [architecture.modules[name] for name in attention]
         self._peft = [
@@ -106,8 +109,12 @@ class Trainee(nn.Module):
                 if (key := hashlib.sha256(array.tobytes()).digest()) not in sources:
                     sources[key] = self._see(array, key) if marker == VISUAL else self._feel(array)
                 keys[marker] += [(key, row) for row in range(len(sources[key]))]
+        architecture = self._source.architecture
+        for marker in architecture.prompt.video_end:
+            sources[b"newline"] = self.model.get_parameter(architecture.tensors["newline"])[None]
+            keys[marker] = [(b"newline", 0)]
         queues = {marker: iter(each) for marker, each in keys.items()}
-        return [token if token >= 0 else next(queues[token]) for token in example.ids.tolist()]
+        return [next(queues[token]) if token in queues else token for token in example.ids.tolist()]
 
     def _see(self, picture: Picture, key: bytes) -> torch.Tensor:
         architecture, device = self._source.architecture, self.adapter.fc1.weight.device

@@ -62,7 +62,8 @@ def fit(
     order = np.concatenate([rng.permutation(len(packs)) for _ in range(settings.epochs)])
     steps = math.ceil(len(order) / (each * processes))
     schedule = np.resize(order, (steps, each, processes))[..., accelerator.process_index]
-    scheduler = get_cosine_schedule_with_warmup(optimizer, math.ceil(_WARM_UP * steps), steps + 1)
+    warm_up = min(math.ceil(_WARM_UP * steps), steps - 1)  # It starts from 0, so a lone step needs none.
+    scheduler = get_cosine_schedule_with_warmup(optimizer, warm_up, steps + 1)
     model = accelerator.prepare_model(trainee)
 
     start = 0

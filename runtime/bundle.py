@@ -43,8 +43,8 @@ class Bundle:
 
     @property
     def digest(self) -> str:
-        """Of the manifest, and so of every file."""
-        return digest(self.manifest.model_dump(mode="json"))
+        """Of the manifest, and so of every file. Settings that its format didn't have yet don't count."""
+        return digest(self.manifest.model_dump(mode="json", exclude_unset=True))
 
     @property
     def bytes(self) -> int:

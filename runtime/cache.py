@@ -21,7 +21,7 @@ def weights_digest(origins: dict[str, Origin]) -> str:
 
 def remember_sources(origins: dict[str, Origin], *sources: str | Path | None) -> None:
     """A bundle holds no path of this machine, so the folders that it came from are noted here."""
-    folders = [str(Path(each).resolve()) if each and Path(each).is_dir() else None for each in sources]
+    folders = [str(Path(each).resolve()) if each and Path(each).exists() else None for each in sources]
     with suppress(OSError), replacing(_sources_file(origins)) as partial:  # `parity` can ask for them.
         partial.write_text(json.dumps(folders), encoding="utf-8")
 
@@ -30,7 +30,7 @@ def recall_sources(origins: dict[str, Origin]) -> list[str | None]:
     """The checkpoint's folder and the adapter's, each if it is known and still there."""
     path = _sources_file(origins)
     folders = json.loads(path.read_bytes()) if path.is_file() else [None, None]
-    return [each if each and Path(each).is_dir() else None for each in folders]
+    return [each if each and Path(each).exists() else None for each in folders]
 
 
 def _sources_file(origins: dict[str, Origin]) -> Path:

@@ -2,8 +2,9 @@
 
 import re
 from datetime import timedelta
+from typing import Literal
 
-from pydantic import model_validator
+from pydantic import Field, PositiveInt, model_validator
 
 from deixis.runtime.types import Settings
 
@@ -51,6 +52,12 @@ class PromptLayout(Settings):
     answer_prefix: str = " Answer:"
     answer_letter: str = " {letter}"
     stop_ids: tuple[int, ...]
+    video_end: tuple[int, ...] = ()
+    """Rows of the embedding table that follow the last frame and its hand."""
+    box_scale: PositiveInt | None = None
+    """If the model writes boxes: the units in a side of the picture."""
+    official: dict[Literal["opening", "closing"], str] = Field(default_factory=dict)
+    """Where its authors' evaluation script departs from their training."""
 
     @model_validator(mode="after")
     def _check_placeholders(self) -> "PromptLayout":

@@ -16,7 +16,7 @@ from deixis.runtime.types import Settings
 
 MANIFEST = "manifest.json"
 FORMAT = "deixis-bundle"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 Backend = Literal["onnx", "trt"]
 Precision = Literal["fp32", "fp16", "int8", "int4", "fp8"]
@@ -92,6 +92,8 @@ class Manifest(Settings):
     limits: Limits
     engines: dict[FileName, EngineOrigin]
     files: dict[FileName, FileRecord]
+    choices: tuple[str, ...] = ()
+    """What was taken where the checkpoint's configs disagree."""
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:

@@ -116,6 +116,8 @@ class Prompter:
                 yield from self._render(layout.hand_open, **values)
                 yield [HAND]
                 yield from self._render(layout.hand_close, **values)
+        if layout.video_end:
+            yield list(layout.video_end)
         yield from self._render(layout.closing, question=asked)
         if question.options:
             yield from self._render(layout.answer_prefix)

@@ -1,11 +1,13 @@
 """Replay a bundle's golden data through a runner."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
 from deixis.errors import CheckError
-from deixis.runtime.backends.runner import Runner
+from deixis.runtime.backends.runner import Steps
 from deixis.runtime.bundle import GOLDEN, Bundle
 from deixis.runtime.golden import read_golden
 from deixis.runtime.scores import kl, relative_error
@@ -38,21 +40,24 @@ class Verification:
             raise CheckError(f"{what} doesn't match the full-precision model ({failures}). {mend}")
 
 
-def replay(bundle: Bundle, runner: Runner, progress: Progress = quiet) -> Verification:
+class Replayable(Protocol):
+    """A runner, or anything else that runs a bundle's parts."""
+
+    provider: str
+
+    def encode_frame(self, pixels: Floats) -> Floats: ...
+
+    def encode_hand(self, joints: Floats) -> Floats: ...
+
+    def run_all(self, sequences: Sequence[Steps], progress: Progress) -> Floats:
+        """The logits after every step of every sequence."""
+
+
+def replay(bundle: Bundle, runner: Replayable, progress: Progress = quiet) -> Verification:
     """Each part alone on the reference's inputs, so that a failure names its part; then the whole chain."""
     golden, manifest = read_golden(bundle.path(GOLDEN)), bundle.manifest
     prompter, table = bundle.prompter(), bundle.embeddings()
     pixels, limits = manifest.pixels, manifest.limits
-
-    def decode(stage: str, visual: Floats, hands: Floats) -> Floats:
-        rows = []
-        for done, probe in enumerate(golden.probes):
-            progress(stage, done, len(golden.probes))
-            runner.truncate(0)
-            rows.append(runner.append(probe.embeddings(prompter, table, visual, hands)))
-            rows += [runner.append(table[[token]]) for token in probe.continuation]
-        runner.truncate(0)
-        return np.stack(rows)
 
     progress("Checking the vision encoder", 0, 1)
     visual = np.stack([runner.encode_frame(pixels.normalise(pixels.resize(p))) for p in golden.pictures])
@@ -65,8 +70,15 @@ def replay(bundle: Bundle, runner: Runner, progress: Progress = quiet) -> Verifi
         hands = np.stack([runner.encode_hand(joints) for joints in golden.joints])
         worst = max(map(relative_error, golden.hands, hands))
         measured.append(("keypoint adapter", "relative error", worst, limits.adapter_error))
-    alone = decode("Checking the decoder", golden.visual, golden.hands)
-    whole = decode("Checking the whole model", visual, hands)
+    sequences = [
+        [
+            probe.embeddings(prompter, table, *tokens),
+            *table[list(probe.continuation), None].astype(np.float32),
+        ]
+        for tokens in ((golden.visual, golden.hands), (visual, hands))
+        for probe in golden.probes
+    ]
+    alone, whole = np.split(runner.run_all(sequences, progress), 2)
     # KL says little of a model that is unsure of everything, or sure of everything. The logits still do.
     centred = (logits - logits.mean(-1, keepdims=True) for logits in (golden.logits, alone))
     measured.append(("decoder", "relative error", relative_error(*centred), limits.logits_error))

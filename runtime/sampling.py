@@ -10,11 +10,14 @@ from deixis.runtime.types import Settings
 
 MAX_FRAMES = 512
 
-Spacing = Literal["ends", "starts", "centres"]
+Spacing = Literal["ends", "starts", "centres", "middles", "segments"]
 
 
 class SamplingRule(Settings):
-    """`ends` includes the first and last frame; `starts` and `centres` take one frame from equal bins."""
+    """`ends` includes the first and last frame; `starts` and `centres` take one frame from equal bins.
+
+    `middles` and `segments` are centres too, rounded as in InternVL's training code and in its README.
+    """
 
     frames: int = Field(default=32, ge=1, le=MAX_FRAMES)
     spacing: Spacing = "ends"
@@ -30,5 +33,11 @@ class SamplingRule(Settings):
             return list(range(total))
         if self.spacing == "ends":
             return np.linspace(0, total - 1, self.frames, dtype=int).tolist()
+        if self.spacing == "middles":
+            edges = np.linspace(0, total, self.frames + 1).astype(int)
+            return ((edges[:-1] + edges[1:] - 1) // 2).tolist()
+        if self.spacing == "segments":
+            length = (total - 1) / self.frames
+            return sorted({int(length / 2 + round(length * step)) for step in range(self.frames)})
         offset = total if self.spacing == "centres" else 0
         return [(2 * step * total + offset) // (2 * self.frames) for step in range(self.frames)]

@@ -11,7 +11,7 @@ from hypothesis import settings
 from deixis.cli.main import main
 from deixis.export.pipeline import export
 from deixis.runtime.model import load
-from support import clips, tiny
+from support import clips, families, tiny
 from support.oracle import Oracle
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -63,6 +63,12 @@ def bundle(bundles):
 @pytest.fixture(scope="session")
 def model(bundle):
     return load(bundle, provider="cpu")
+
+
+@pytest.fixture(scope="session")
+def cases(tmp_path_factory):
+    """A tiny model of one of the papers' families, by its name in `families.MAKERS`."""
+    return cache(lambda name: families.make(name, tmp_path_factory.mktemp(name)))
 
 
 @pytest.fixture(scope="session")

@@ -65,6 +65,12 @@ class Graph:
         self._graph.node.append(helper.make_node("Identity", [value], [name], name=f"output.{name}"))
         self._graph.output.append(_info(name, dtype, shape))
 
+    def name(self, name: str, value: str) -> str:
+        """Renames the result of the last operator."""
+        assert self._graph.node[-1].output[0] == value
+        self._graph.node[-1].output[0] = name
+        return name
+
     def weight(self, name: str, array: NDArray[Any]) -> str:
         if name not in self._used:
             self._used.add(name)

@@ -10,14 +10,20 @@ import numpy as np
 from deixis.export.graphs.layers import FloatType, Layers
 from deixis.runtime.backends.runner import cache_names
 from deixis.runtime.manifest import Shape
+from deixis.runtime.tensorrt.shapes import padded
+
+HIDDEN = "hidden"
+"""`hidden.N` is the output of layer N, where the graph can be cut."""
 
 
 @dataclass(frozen=True)
 class _Step:
     """The values that every layer shares."""
 
-    cos: str
-    sin: str
+    new: tuple[str, str]
+    """The cosines and sines of the new positions."""
+    every: tuple[str, str] | None
+    """Those of the past and the new, if the cached keys are without their bias."""
     mask: str
     cache_type: FloatType
 
@@ -28,8 +34,16 @@ def build_decoder(layers: Layers, shape: Shape) -> None:
     positions = graph.input("positions", np.int32, ["new"])
     mask = graph.input("mask", np.float32, ["new", "total"])
     cache_type = np.float16 if shape.cache_dtype == "float16" else np.float32
-    step = _Step(*_rotations(layers, positions, shape.context), mask, cache_type)
-    names = cache_names(spec.layers)
+    names, rows, every = cache_names(spec.layers), padded(shape.context), None
+    for past, _ in names:
+        graph.input(past, cache_type, ["past", spec.kv_heads, spec.head_size])
+    if cache_type is np.float16 and layers.source.has("decoder.0.k.bias"):
+        total, new = (graph.op("Shape", mask), graph.op("Shape", positions))
+        length = graph.op("Sub", graph.slice(total, 0, 1), new)
+        counted = graph.weight("rotary.positions", np.arange(rows, dtype=np.int32))
+        earlier = graph.op("Slice", counted, graph.constant([0]), length, graph.constant([0]))
+        every = _rotations(layers, graph.op("Concat", earlier, positions, axis=0), rows)
+    step = _Step(_rotations(layers, positions, rows), every, mask, cache_type)
 
     for number in range(spec.layers):
         name = f"decoder.{number}"
@@ -41,6 +55,7 @@ def build_decoder(layers: Layers, shape: Shape) -> None:
         gate = graph.op("Mul", gate, graph.op("Sigmoid", gate))
         wide = graph.op("Mul", gate, layers.linear(f"{name}.up", normed))
         hidden = graph.op("Add", hidden, layers.linear(f"{name}.down", wide))
+        hidden = graph.name(f"{HIDDEN}.{number}", hidden)
 
     last = layers.rms_norm("decoder.norm", graph.slice(hidden, 0, -1), spec.eps)
     graph.output("logits", layers.linear("decoder.head", last), np.float32, [1, spec.vocabulary])
@@ -61,30 +76,33 @@ def _attention(layers: Layers, name: str, hidden: str, step: _Step, cache: list[
     graph, spec = layers.graph, layers.source.architecture.decoder
     size, row = spec.head_size, [spec.kv_heads, spec.head_size]
 
-    def heads(part: str, count: int) -> str:
-        return graph.reshape(layers.linear(f"{name}.{part}", hidden), -1, count, size)
+    def heads(part: str, count: int, biased: bool = True) -> str:
+        return graph.reshape(layers.linear(f"{name}.{part}", hidden, biased), -1, count, size)
 
-    def rotate(value: str) -> str:
+    def rotate(value: str, angles: tuple[str, str] = step.new) -> str:
         swapped = graph.op(
             "Concat", graph.slice(value, 2, size // 2), graph.slice(value, 2, 0, size // 2), axis=2
         )
-        return graph.op("Add", graph.op("Mul", value, step.cos), graph.op("Mul", swapped, step.sin))
+        return graph.op("Add", graph.op("Mul", value, angles[0]), graph.op("Mul", swapped, angles[1]))
 
     def remember(value: str, past: str, new: str) -> str:
         value = graph.cast(value, np.float32, step.cache_type)
         graph.output(new, value, step.cache_type, ["new", *row])
-        whole = graph.op("Concat", graph.input(past, step.cache_type, ["past", *row]), value, axis=0)
-        return graph.reshape(whole, -1, spec.kv_heads, 1, size)
+        return graph.op("Concat", past, value, axis=0)
 
     # Queries are grouped by the KV head that they share, so the cache is broadcast and never repeated.
     queries = graph.op("Mul", rotate(heads("q", spec.heads)), graph.constant(size**-0.5, np.float32))
     queries = graph.reshape(queries, -1, spec.kv_heads, spec.heads // spec.kv_heads, size)
-    keys = remember(rotate(heads("k", spec.kv_heads)), *cache[0])
+    keys = remember(rotate(heads("k", spec.kv_heads, biased=step.every is None)), *cache[0])
+    keys = graph.cast(keys, step.cache_type, np.float32)
+    if step.every is not None:  # Qwen2's key biases are in the hundreds, and in fp16 would drown the rest.
+        bias = graph.weight(f"{name}.k.bias", layers.source.tensor(f"{name}.k.bias").reshape(1, *row))
+        keys = graph.op("Add", keys, rotate(bias, step.every))
     values = remember(heads("v", spec.kv_heads), *cache[1])
     mixed = layers.attend(
         graph.transpose(queries, 1, 2, 0, 3),
-        graph.cast(graph.transpose(keys, 1, 2, 3, 0), step.cache_type, np.float32),
-        graph.transpose(values, 1, 2, 0, 3),
+        graph.transpose(graph.reshape(keys, -1, spec.kv_heads, 1, size), 1, 2, 3, 0),
+        graph.transpose(graph.reshape(values, -1, spec.kv_heads, 1, size), 1, 2, 0, 3),
         step.cache_type,
         step.mask,
     )

@@ -11,7 +11,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from deixis.calib.quantize import fp8_scale, quantize, smoothing
+from deixis.calib.quantize import fp8_scale, largest, quantize, smoothing
 from deixis.calib.ranges import Range
 from deixis.export.graphs.builder import Graph
 from deixis.models.source import Source
@@ -65,13 +65,13 @@ class Layers:
     def parameter(self, name: str) -> str:
         return self.graph.weight(name, self.source.tensor(name))
 
-    def linear(self, name: str, value: str) -> str:
+    def linear(self, name: str, value: str, biased: bool = True) -> str:
         graph, plan = self.graph, self.plan[name]
         matrix = self.source.tensor(f"{name}.weight").T
-        bias = self.parameter(f"{name}.bias") if self.source.has(f"{name}.bias") else ""
+        bias = self.parameter(f"{name}.bias") if biased and self.source.has(f"{name}.bias") else ""
         if plan.smooth:
             factors = smoothing(matrix, self.ranges[name].inputs)
-            matrix = matrix * factors[:, None]
+            matrix *= factors[:, None]
             value = graph.op("Mul", value, graph.weight(f"{name}.smoothing", 1 / factors))
         if plan.integer and self.tuned:
             operands = (value, *self._quantized(name, matrix), "", bias)
@@ -113,13 +113,14 @@ class Layers:
         """The values and their scales."""
         plan = self.plan[name]
         if plan.weights == "fp8":
-            scales = fp8_scale(np.abs(matrix).max(0), plan.compute)
-            values = (matrix / scales.astype(np.float32)).astype(ml_dtypes.float8_e4m3fn)
+            scales = fp8_scale(largest(matrix, 0), plan.compute)
+            matrix /= scales.astype(np.float32)
+            values = matrix.astype(ml_dtypes.float8_e4m3fn)
         else:
             # Seven bits for a CPU: without VNNI, x86 sums pairs of products in 16 bits, and eight saturate.
             bits = 4 if plan.weights == "int4" else 7 if plan.integer else 8
             rounded = quantize(matrix, bits, plan.block or len(matrix), plan.compute)
-            values = rounded.values.astype(ml_dtypes.int4 if bits == 4 else np.int8)
+            values = rounded.values.view(ml_dtypes.int4 if bits == 4 else np.int8)
             scales = rounded.scales if plan.block else rounded.scales[0]
         return self.graph.weight(f"{name}.weight", values), self.graph.weight(f"{name}.scales", scales)
 

@@ -1,7 +1,9 @@
-"""From a config's `model_type` to its family."""
+"""From a checkpoint to its family."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
 from typing import Protocol
 
 from huggingface_hub.errors import StrictDataclassError
@@ -9,42 +11,53 @@ from pydantic import ValidationError
 
 from deixis.errors import InputError, explain, first_line
 from deixis.models.architecture import Architecture, Network
-from deixis.models.checkpoint import Checkpoint
-from deixis.models.families import smolvlm
+from deixis.models.checkpoint import Checkpoint, Weights, find_checkpoint
+from deixis.models.families import internvl, onevision, smolvlm, vlm4hoi
 from deixis.models.hint import Hint
 
 
 class Family(Protocol):
-    def network(self, checkpoint: Checkpoint) -> Network:
-        """Reads only `config.json`."""
+    def network(self, checkpoint: Checkpoint, hint: Hint) -> Network:
+        """Needs no tokenizer, and fetches no weights."""
 
     def describe(self, checkpoint: Checkpoint, hint: Hint) -> Architecture: ...
 
-
-FAMILIES: dict[str, Family] = {"smolvlm": smolvlm}
-
-
-def describe(checkpoint: Checkpoint, hint: Hint) -> Architecture:
-    with _family(checkpoint) as family:
-        return family.describe(checkpoint, hint)
+    def weights(self, checkpoint: Checkpoint) -> Weights: ...
 
 
-def describe_network(checkpoint: Checkpoint) -> Network:
-    with _family(checkpoint) as family:
-        return family.network(checkpoint)
+FAMILIES: dict[str, Family] = {
+    "smolvlm": smolvlm,
+    "internvl": internvl,
+    "internvl_chat": internvl,
+    "llava_onevision": onevision,
+    "llava_qwen": onevision,
+    "vlm4hoi": vlm4hoi,
+}
+"""By `model_type`."""
+
+
+def open_checkpoint(model: str | Path, adapter: Path | None) -> Checkpoint:
+    return replace(vlm4hoi.gather(Path(model)) or find_checkpoint(model), adapter=adapter)
 
 
 @contextmanager
-def _family(checkpoint: Checkpoint) -> Iterator[Family]:
+def family_of(checkpoint: Checkpoint, hint: Hint) -> Iterator[Family]:
+    """Within it, an unusable config is an `InputError`."""
     kind = str(checkpoint.config.get("model_type"))
+    if kind == "llava" and checkpoint.config.get("architectures") == [onevision.ORIGINAL_CLASS]:
+        kind = "llava_qwen"
     if kind not in FAMILIES:
         raise InputError(
-            f"{checkpoint.name} has the architecture {kind!r}, which deixis doesn't know. "
-            f"It exports: {', '.join(FAMILIES)}."
+            f"{checkpoint.name} has the architecture {kind!r}, which deixis doesn't know. It exports "
+            "SmolVLM2, InternVL3, LLaVA-OneVision and VLM4HOI; see docs/checkpoints.md."
         )
+    if (hint.pooling or hint.newline) and FAMILIES[kind] is not onevision:
+        raise InputError("pooling and newline in hint.json are for LLaVA-OneVision. Remove them.")
     try:
         yield FAMILIES[kind]
     except ValidationError as error:
-        raise InputError(f"hint.json or the processor config is not usable: {explain(error)}.") from error
-    except (StrictDataclassError, ValueError, TypeError, KeyError) as error:
+        raise InputError(f"hint.json or a config of the model is not usable: {explain(error)}.") from error
+    except KeyError as error:
+        raise InputError(f"The config of {checkpoint.name} lacks {error}.") from error
+    except (StrictDataclassError, ValueError, TypeError, ZeroDivisionError) as error:
         raise InputError(f"The config of {checkpoint.name} is not usable: {first_line(error)}.") from error

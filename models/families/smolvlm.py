@@ -8,51 +8,47 @@ from transformers.models.smolvlm.modeling_smolvlm import SmolVLMVisionEmbeddings
 
 from deixis.errors import InputError
 from deixis.models.architecture import (
+    SIGLIP_LAYER,
     Architecture,
     Network,
     VisionSpec,
+    builder,
     decoder_modules,
     decoder_spec,
     gelu_kind,
     stacked,
 )
-from deixis.models.checkpoint import Checkpoint
+from deixis.models.checkpoint import Checkpoint, Weights
 from deixis.models.files import read_json
 from deixis.models.hint import Hint
+from deixis.models.spelling import SAME
 from deixis.models.tokenizer import token_ids
 from deixis.runtime.layout import PromptLayout
 from deixis.runtime.pixels import PixelRule
 from deixis.runtime.sampling import SamplingRule
 
 _TOWER = "model.vision_model"
-_VISION_LAYER = {
-    "norm1": "layer_norm1",
-    **{name: f"self_attn.{name}_proj" for name in "qkv"},
-    "o": "self_attn.out_proj",
-    "norm2": "layer_norm2",
-    "fc1": "mlp.fc1",
-    "fc2": "mlp.fc2",
-}
 _PILLOW_FILTERS = ("nearest", "lanczos", "bilinear", "bicubic")
 _END, _BORDER, _WHOLE = "<end_of_utterance>", "<fake_token_around_image>", "<global-img>"
 _INTRO = "You are provided the following series of {count_words} frames from a {duration} [H:MM:SS] video.\n"
 
 
-def network(checkpoint: Checkpoint) -> Network:
+def network(checkpoint: Checkpoint, hint: Hint) -> Network:
     config = SmolVLMConfig.from_dict(checkpoint.config)
     tower, decoder = config.vision_config, decoder_spec(config.text_config)
     return Network(
         family="smolvlm",
-        hf_class=SmolVLMForConditionalGeneration,
-        hf_config=config,
+        build=builder(SmolVLMForConditionalGeneration, config),
         modules={
             "vision.patch": f"{_TOWER}.embeddings.patch_embedding",
-            "vision.position": f"{_TOWER}.embeddings.position_embedding",
-            **stacked("vision", f"{_TOWER}.encoder.layers", tower.num_hidden_layers, _VISION_LAYER),
+            **stacked("vision", f"{_TOWER}.encoder.layers", tower.num_hidden_layers, SIGLIP_LAYER),
             "vision.norm": f"{_TOWER}.post_layernorm",
             "projector": "model.connector.modality_projection.proj",
             **decoder_modules("model.text_model", decoder.layers),
         },
+        tensors={"vision.position.weight": f"{_TOWER}.embeddings.position_embedding.weight"},
+        spellings=[SAME],
+        tied=config.tie_word_embeddings,
         encode=_encode,
         vision=VisionSpec(
             layers=tower.num_hidden_layers,
@@ -60,25 +56,25 @@ def network(checkpoint: Checkpoint) -> Network:
             heads=tower.num_attention_heads,
             patch=tower.patch_size,
             grid=tower.image_size // tower.patch_size,
-            shuffle=config.scale_factor,
+            merge=(config.scale_factor, config.scale_factor),
             eps=tower.layer_norm_eps,
             gelu=gelu_kind(tower.hidden_act),
             position_ids=_position_ids(tower),
         ),
         decoder=decoder,
+        sampling=hint.settle(SamplingRule),
+        notes=(),
     )
 
 
 def describe(checkpoint: Checkpoint, hint: Hint) -> Architecture:
-    found = network(checkpoint)
-    pixels, notes = _pixels(checkpoint, hint, found.hf_config.vision_config.image_size)
-    return Architecture(
-        **vars(found),
-        prompt=_prompt(checkpoint, hint),
-        pixels=pixels,
-        sampling=SamplingRule(**hint.overrides(SamplingRule)),
-        notes=notes,
-    )
+    size = SmolVLMConfig.from_dict(checkpoint.config).vision_config.image_size
+    found, (pixels, notes) = network(checkpoint, hint), _pixels(checkpoint, hint, size)
+    return found.completed(_prompt(checkpoint, hint), pixels, *notes)
+
+
+def weights(checkpoint: Checkpoint) -> Weights:
+    return checkpoint.weights()
 
 
 def _encode(model: Any, pixels: torch.Tensor) -> torch.Tensor:
@@ -88,18 +84,16 @@ def _encode(model: Any, pixels: torch.Tensor) -> torch.Tensor:
 def _prompt(checkpoint: Checkpoint, hint: Hint) -> PromptLayout:
     _, end, *_ = token_ids(checkpoint, ["<|im_start|>", _END, _BORDER, _WHOLE])
     system = f"System: {{system}}{_END}\n" if hint.system else ""
-    question = hint.question_label + "{question}"
-    before, after = (question + "\n", "") if hint.question_position == "first" else ("", question)
-    label = "\nFrame from {timestamp}:" if hint.frame_label is None else hint.frame_label
-    own = {
-        "opening": f"<|im_start|>{system}User: {before}",
-        "intro": _INTRO,
-        "frame_open": label + _BORDER + _WHOLE,
-        "frame_close": _BORDER,
-        "closing": f"\n\n{after}{_END}\nAssistant:",
-        "stop_ids": (end,),
-    }
-    return PromptLayout.model_validate(own | hint.overrides(PromptLayout))
+    before, after = hint.around_frames
+    return hint.settle(
+        PromptLayout,
+        opening=f"<|im_start|>{system}User: {before}",
+        intro=_INTRO,
+        frame_open=hint.label("\nFrame from {timestamp}:") + _BORDER + _WHOLE,
+        frame_close=_BORDER,
+        closing=f"\n\n{after}{_END}\nAssistant:",
+        stop_ids=(end,),
+    )
 
 
 def _pixels(checkpoint: Checkpoint, hint: Hint, size: int) -> tuple[PixelRule, tuple[str, ...]]:
@@ -130,7 +124,7 @@ def _pixels(checkpoint: Checkpoint, hint: Hint, size: int) -> tuple[PixelRule, t
         "mean": settings.get("image_mean", (0.5, 0.5, 0.5)),
         "std": settings.get("image_std", (0.5, 0.5, 0.5)),
     }
-    return PixelRule.model_validate(rule), notes
+    return hint.settle(PixelRule, **rule), notes
 
 
 def _position_ids(tower: Any) -> tuple[int, ...]:

@@ -39,7 +39,7 @@ class OnnxRunner(Runner):
         if manifest.hands.adapter:
             self._adapter = load(ADAPTER, {"joints": np.zeros((1, JOINTS, 3), np.float32)})
         past = {name: np.zeros((1, *self._row), self._dtype) for name, _ in self._names}
-        self._decoder = load(DECODER, {**past, **_inputs(np.zeros((2, self.shape.width), np.float32), 1)})
+        self._decoder = load(DECODER, {**past, **step_inputs(np.zeros((2, self.shape.width), np.float32), 1)})
         try:
             rows = (self.shape.context, *self._row)
             allocate = ort.OrtValue.ortvalue_from_shape_and_type
@@ -58,7 +58,7 @@ class OnnxRunner(Runner):
 
     def _step(self, embeddings: Floats, past: int) -> Floats:
         binding = self._decoder.io_binding()
-        inputs = _inputs(embeddings, past)
+        inputs = step_inputs(embeddings, past)
         for name, value in inputs.items():
             binding.bind_cpu_input(name, value)
         binding.bind_output("logits", "cpu")
@@ -72,7 +72,7 @@ class OnnxRunner(Runner):
         return binding.get_outputs()[0].numpy().copy()
 
 
-def _inputs(embeddings: Floats, past: int) -> dict[str, Any]:
+def step_inputs(embeddings: Floats, past: int) -> dict[str, Any]:
     new = len(embeddings)
     positions = np.arange(past, past + new, dtype=np.int32)
     return {"embeddings": embeddings, "positions": positions, "mask": causal_mask(past, new)}

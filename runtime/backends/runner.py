@@ -1,6 +1,7 @@
 """The narrow seam between the runtime and a backend."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,10 @@ from deixis.errors import CheckError, InputError
 from deixis.runtime.bundle import Bundle
 from deixis.runtime.hands.networks import Network, bundled_network
 from deixis.runtime.manifest import Shape
-from deixis.runtime.types import Floats
+from deixis.runtime.types import Floats, Progress
+
+Steps = list[Floats]
+"""A prompt's embeddings, and then those of each token that is fed back."""
 
 
 class Runner(ABC):
@@ -30,12 +34,12 @@ class Runner(ABC):
 
     def encode_frame(self, pixels: Floats) -> Floats:
         """From 3 × size × size to tokens × width."""
-        return _finite(self._encode_frame(np.ascontiguousarray(pixels[None], np.float32)), "vision encoder")
+        return finite(self._encode_frame(np.ascontiguousarray(pixels[None], np.float32)), "vision encoder")
 
     def encode_hand(self, joints: Floats) -> Floats:
         """From 21 × 3 to one token."""
         token = self._encode_hand(np.ascontiguousarray(joints[None], np.float32))
-        return _finite(token[0], "keypoint adapter")
+        return finite(token[0], "keypoint adapter")
 
     def append(self, embeddings: Floats) -> Floats:
         """Extends the sequence and returns its last position's logits. A failure leaves it as it was."""
@@ -47,9 +51,9 @@ class Runner(ABC):
                 f"{start + len(embeddings):,} tokens don't fit the context of {self.shape.context:,}. "
                 "Use fewer frames."
             )
-        rows = _finite(np.ascontiguousarray(embeddings, np.float32), "embeddings")
+        rows = finite(np.ascontiguousarray(embeddings, np.float32), "embeddings")
         for offset in range(0, len(rows), chunk):
-            logits = _finite(self._step(rows[offset : offset + chunk], start + offset), "decoder")
+            logits = finite(self._step(rows[offset : offset + chunk], start + offset), "decoder")
         self._length = start + len(rows)
         return logits[0]
 
@@ -57,6 +61,16 @@ class Runner(ABC):
         if not 0 <= length <= self._length:
             raise ValueError(f"can't truncate {self._length} tokens to {length}")
         self._length = length
+
+    def run_all(self, sequences: Sequence[Steps], progress: Progress) -> Floats:
+        """The logits after every step of every sequence. It leaves the cache empty."""
+        rows = []
+        for done, steps in enumerate(sequences):
+            progress("Checking the decoder", done, len(sequences))
+            self.truncate(0)
+            rows += [self.append(step) for step in steps]
+        self.truncate(0)
+        return np.stack(rows)
 
     def hand_network(self, bundle: Bundle, graph: str, threads: int | None) -> Network:
         """One of the estimator's two models."""
@@ -85,7 +99,7 @@ def cache_names(layers: int) -> list[tuple[str, str]]:
     return [(f"past_{part}.{n}", f"new_{part}.{n}") for n in range(layers) for part in ("key", "value")]
 
 
-def _finite(values: Floats, part: str) -> Floats:
+def finite(values: Floats, part: str) -> Floats:
     if not np.isfinite(values).all():
         raise CheckError(
             f"NaN or infinity came from the {part}, so there is no answer. Run `deixis verify` on the "

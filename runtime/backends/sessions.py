@@ -26,7 +26,7 @@ def cuda_listed() -> bool:
 
 
 def cpu_session(model: Path, threads: int | None) -> ort.InferenceSession:
-    return ort.InferenceSession(str(model), _options(threads), providers=[CPU])
+    return ort.InferenceSession(str(model), session_options(threads), providers=[CPU])
 
 
 def cuda_session(model: Path, threads: int | None, sample: Mapping[str, Any]) -> ort.InferenceSession:
@@ -34,7 +34,7 @@ def cuda_session(model: Path, threads: int | None, sample: Mapping[str, Any]) ->
     if not cuda_listed():
         raise InputError(f"CUDA was asked for, and this ONNX Runtime has no CUDA provider. {_MEND}")
     with TemporaryDirectory() as folder:
-        options = _options(threads)
+        options = session_options(threads)
         options.enable_profiling = True
         options.profile_file_prefix = str(Path(folder) / "profile")
         try:
@@ -56,7 +56,7 @@ def cuda_session(model: Path, threads: int | None, sample: Mapping[str, Any]) ->
     return session
 
 
-def _options(threads: int | None) -> ort.SessionOptions:
+def session_options(threads: int | None) -> ort.SessionOptions:
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads or 0
     options.log_severity_level = 3

@@ -74,3 +74,18 @@ def compare(model, oracle, video, frames, hands=True, question=QUESTION, same_pi
     model.forget()
     ids, logits = model.prompt(footage, question, gate).tolist(), model.logits(footage, question, gate)
     return Comparison(ids, oracle.marked_ids(inputs), levels, logits, oracle.logits(inputs))
+
+
+def compare_case(model, case, video, frames=3, hands=True, text="What is this? 👉\n"):
+    """For one of `support.families`. Both sides get the bundle's pixels, which are compared apart."""
+    clip, rule, gate, question = open_clip(video), model.pixels, Gate(0.5), Question(text)
+    footage = read_footage(clip, SamplingRule(frames=frames), rule, EveryThirdMissing() if hands else None)
+    pictures = [frame.picture for frame in clip.frames() if frame.index in {s.index for s in footage.shots}]
+    pixels = np.stack([rule.normalise(shot.picture) for shot in footage.shots])
+    levels = np.abs(pixels - np.asarray(case.pixels(pictures))) * 255 * np.array(rule.std)[:, None, None]
+    oracle_ids, expected = case.answer(
+        pixels, [shot.hand and shot.hand.joints for shot in footage.shots], text
+    )
+    model.forget()
+    ids, logits = model.prompt(footage, question, gate).tolist(), model.logits(footage, question, gate)
+    return Comparison(ids, oracle_ids, levels, logits, expected)

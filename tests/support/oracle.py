@@ -70,17 +70,20 @@ class Oracle:
     def _forward(self, inputs):
         def place_hands(_, __, rows):
             if inputs.joints:
-                rows[inputs.ids == self.hand_id] = torch.stack([self.hand_token(j) for j in inputs.joints])
+                rows[inputs.ids == self.hand_id] = torch.stack(
+                    [hand_token(self.weights, j) for j in inputs.joints]
+                )
 
         with self.model.get_input_embeddings().register_forward_hook(place_hands):
             result = self.model(input_ids=inputs.ids, pixel_values=inputs.pixels, logits_to_keep=1)
         return result.logits[0, -1].numpy()
 
-    def hand_token(self, joints):
-        """Equation 1 of the paper."""
-        w, flat = self.weights, torch.tensor(np.asarray(joints), dtype=torch.float32).flatten()
-        normed = functional.layer_norm(flat, (63,), w["norm.weight"], w["norm.bias"])
-        return w["fc2.weight"] @ functional.gelu(w["fc1.weight"] @ normed + w["fc1.bias"]) + w["fc2.bias"]
+
+def hand_token(w, joints):
+    """Equation 1 of the paper."""
+    flat = torch.tensor(np.asarray(joints), dtype=torch.float32).flatten()
+    normed = functional.layer_norm(flat, (63,), w["norm.weight"], w["norm.bias"])
+    return w["fc2.weight"] @ functional.gelu(w["fc1.weight"] @ normed + w["fc1.bias"]) + w["fc2.bias"]
 
 
 def divergence(reference, logits):

@@ -15,6 +15,18 @@ WIDTH = 128
 BOTH_TOWERS = ["q_proj", "k_proj", "v_proj", "o_proj", "out_proj", "fc1", "fc2", "up_proj", "down_proj"]
 
 
+def randomize(model):
+    """Biases and norms that are 0 or 1 would hide faults."""
+    for name, tensor in model.requires_grad_(False).named_parameters():
+        if tensor.ndim == 1:
+            tensor.normal_(
+                float(name.endswith(("weight", "ls1", "ls2", "lambda_1", "lambda_2", "newline"))), 0.1
+            )
+        else:
+            tensor.normal_(0, 1 if "embed_tokens" in name else tensor[0].numel() ** -0.5)
+    return model.eval()
+
+
 def make_checkpoint(folder, **text):
     config = SmolVLMConfig(
         vision_config={
@@ -42,13 +54,7 @@ def make_checkpoint(folder, **text):
         pad_token_id=2,
     )
     torch.manual_seed(0)
-    model = SmolVLMForConditionalGeneration(config).requires_grad_(False)
-    for name, tensor in model.named_parameters():  # Biases and norms that are 0 or 1 would hide faults.
-        if tensor.ndim == 1:
-            tensor.normal_(float("norm" in name and name.endswith("weight")), 0.1)
-        else:
-            tensor.normal_(0, 1 if "embed_tokens" in name else tensor[0].numel() ** -0.5)
-    model.save_pretrained(folder)
+    randomize(SmolVLMForConditionalGeneration(config)).save_pretrained(folder)
     real = Path(snapshot_download(REAL, allow_patterns="*.json", ignore_patterns="*/*"))
     for pattern in ("token*", "special_tokens*", "chat_template*", "*processor_config*"):
         for file in real.glob(pattern):

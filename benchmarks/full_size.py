@@ -1,0 +1,66 @@
+"""Export a random checkpoint of a paper's model at its real size, and measure it beside the planner."""
+
+import argparse
+import json
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import Any
+
+import psutil
+from PIL import Image
+
+DEIXIS = [sys.executable, "-m", "deixis"]
+GB = 2**30
+
+
+def measured(*words: object) -> tuple[dict[str, Any], float, float]:
+    """A command's result, its seconds, and the peak resident GB of it and its children together."""
+    started, peak = time.monotonic(), 0
+    with TemporaryFile() as out:
+        child = psutil.Popen([*DEIXIS, *map(str, words), "--json"], stdout=out)
+        while child.poll() is None:
+            with suppress(psutil.Error):
+                peak = max(peak, sum(p.memory_info().rss for p in (child, *child.children(recursive=True))))
+            time.sleep(0.05)
+        if child.returncode:
+            raise SystemExit(f"This failed: deixis {' '.join(map(str, words))}")
+        out.seek(0)
+        return json.load(out), time.monotonic() - started, peak / GB
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="It needs 40 GB. The checkpoint there is reused.")
+    parser.add_argument("--model", default="InternVL3-8B")
+    parser.add_argument("--layers", type=int, help="Fewer, for a rehearsal.")
+    parser.add_argument("--devices", nargs="*", default=["cpu", "rtx-4090-laptop"])
+    args = parser.parse_args()
+    make = "import shapes, sys, pathlib; shapes.write_random({!r}, pathlib.Path(sys.argv[1]), {})"
+    subprocess.run([sys.executable, "-c", make.format(args.model, args.layers), args.folder], check=True)
+    Image.linear_gradient("L").save(photo := args.folder / "photo.png")
+    for device in args.devices:
+        bundle = args.folder / device
+        given = [args.folder / "model", "--adapter", args.folder / "adapter", "--device", device]
+        given += ["--precision", "int4", *(["--frames", 1] if device == "cpu" else [])]
+        plan = measured("plan", *given)[0]
+        result, seconds, peak = measured("export", *given, "--hands", "none", "-o", bundle)
+        stored = sum(path.stat().st_size for path in bundle.glob("*.data" if device == "cpu" else "*.engine"))
+        print(f"{device}: export {seconds:.0f} s, peak {peak:.1f} GB (planned {plan['export_gb']:.1f})")
+        print(f"  weights {stored / GB:.2f} GB (planned {plan['parts_gb']['weights']:.2f})")
+        print(
+            f"  bundle {result['bytes'] / GB:.2f} GB, KL {result['verification']['checks'][-1]['value']:.2g}"
+        )
+        if device == "cpu":
+            answer, seconds, peak = measured("ask", bundle, photo, "What is this?", "--max-tokens", 4)
+            planned = plan["memory_gb"] - plan["parts_gb"]["system"]
+            print(f"  ask {seconds:.0f} s ({answer['seconds']:.0f} s answering), ", end="")
+            print(f"peak {peak:.1f} GB (planned {planned:.1f})")
+        sys.stdout.flush()
+
+
+if __name__ == "__main__":
+    main()
