@@ -10,7 +10,8 @@ from pathlib import Path
 from accelerate import Accelerator
 from accelerate.utils import set_seed
 
-from deixis.calib.questions import Item, read_questions
+from deixis.calib.items import Item
+from deixis.calib.questions import read_questions
 from deixis.calib.viewing import Viewer
 from deixis.errors import InputError
 from deixis.models.hint import Hint, read_hint_file

@@ -7,14 +7,13 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from deixis.calib.hoiqa import HOIQA_FILES, hoiqa_items
+from deixis.calib.items import Item, QuestionSet, find_file
 from deixis.errors import InputError
-from deixis.runtime.bundle import digest, sha256
 from deixis.runtime.hands.keypoints import read_keypoints
-from deixis.runtime.media.stills import list_frames
 from deixis.runtime.prompt import Question
 
 MAX_BYTES = 1 << 28
@@ -27,49 +26,17 @@ Row = tuple[str, Any]
 """Where a row is, and its fields."""
 
 
-@dataclass(frozen=True)
-class Item:
-    id: str
-    video: Path
-    keypoints: Path | None
-    question: Question
-    answer: str
-    task: str
-
-
-@dataclass(frozen=True)
-class QuestionSet:
-    path: Path
-    items: tuple[Item, ...]
-
-    @cached_property
-    def by_video(self) -> list[list[Item]]:
-        groups: dict[Path, list[Item]] = {}
-        for item in self.items:
-            groups.setdefault(item.video, []).append(item)
-        return list(groups.values())
-
-    @cached_property
-    def digest(self) -> str:
-        """Of the questions and the contents of their files, wherever they lie and however written."""
-        paths = {path for item in self.items for path in (item.video, item.keypoints) if path}
-        hashes = {path: [sha256(file) for file in _files(path)] for path in paths}
-        rows = [
-            [
-                i.id,
-                hashes[i.video],
-                i.keypoints and hashes[i.keypoints],
-                *vars(i.question).values(),
-                i.answer,
-                i.task,
-            ]
-            for i in self.items
-        ]
-        return digest(rows)
-
-
-def read_questions(path: str | Path) -> QuestionSet:
+def read_questions(path: str | Path, official: bool = False) -> QuestionSet:
+    """A folder holds HOI-QA's test files. `official` asks and scores them as its authors' scripts do."""
     path = Path(path)
+    files = [path / name for name in HOIQA_FILES if (path / name).is_file()] or [path]
+    items = tuple(item for file in files for item in _read_file(file, official))
+    if official and items[0].referral is None:
+        raise InputError(f"--official is for HOI-QA's files, and {path} is not one. Leave it out.")
+    return QuestionSet(path, items)
+
+
+def _read_file(path: Path, official: bool) -> list[Item]:
     if not path.is_file():
         raise InputError(f"There is no question file {path}. `deixis synth` writes an example.")
     if path.stat().st_size > MAX_BYTES:
@@ -83,16 +50,19 @@ def read_questions(path: str | Path) -> QuestionSet:
     where = ""
     try:
         for where, fields in rows(text):  # noqa: B007
-            item = _item(fields, path.parent, str(len(items) + 1))
-            if items.setdefault(item.id, item) is not item:
-                raise InputError(f"The id {item.id!r} is used twice. Give each question its own.")
+            number = str(len(items) + 1)
+            for item in hoiqa_items(fields, path, official) or [_item(fields, path.parent, number)]:
+                if items.setdefault(item.id, item) is not item:
+                    raise InputError(f"The id {item.id!r} is used twice. Give each question its own.")
     except json.JSONDecodeError as error:
         raise InputError(f"{path}, line {error.lineno}: this is not valid JSON ({error.msg}).") from error
     except InputError as error:
         raise InputError(f"{path}{', ' * bool(where)}{where}: {error}") from error
     if not items:
         raise InputError(f"{path} holds no questions.")
-    return QuestionSet(path, tuple(items.values()))
+    if len({item.referral is None for item in items.values()}) > 1:
+        raise InputError(f"{path} mixes HOI-QA's rows with multiple choice. Give each its own file.")
+    return list(items.values())
 
 
 def _json_values(text: str, start: int, between: str) -> Iterator[Row]:
@@ -167,10 +137,10 @@ def _item(raw: Any, folder: Path, number: str) -> Item:
     if missing := [name for name in _REQUIRED if not text[name]]:
         raise InputError(f"It has no {missing[0]}.")
     question = Question(text["question"], _options(fields))
-    keypoints = _path(folder, text["keypoints"]) if text["keypoints"] else None
+    keypoints = find_file(folder, text["keypoints"]) if text["keypoints"] else None
     if keypoints is not None:
         read_keypoints(keypoints, None)
-    video, answer = _path(folder, text["video"]), _answer(text["answer"], question)
+    video, answer = find_file(folder, text["video"]), _answer(text["answer"], question)
     return Item(text["id"] or number, video, keypoints, question, answer, text["task"].lower() or "all")
 
 
@@ -216,14 +186,3 @@ def _answer(text: str, question: Question) -> str:
         cause = f"could be {' or '.join(sorted(readings))}" if readings else "is no option's letter or text"
         raise InputError(f"The answer {text!r} {cause}. Write a letter in brackets, such as (A).")
     return readings.pop()
-
-
-def _path(folder: Path, text: str) -> Path:
-    path = folder / text.replace("\\", "/")
-    if not path.exists():
-        raise InputError(f"There is no file {path}. Paths are relative to the question file.")
-    return path.resolve()
-
-
-def _files(path: Path) -> list[Path]:
-    return list_frames(path) if path.is_dir() else [path]

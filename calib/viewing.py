@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from deixis.calib.questions import Item
+from deixis.calib.items import Item
 from deixis.runtime.hands.hand import Convention, HandSource
 from deixis.runtime.hands.keypoints import KeypointFile, read_keypoints
 from deixis.runtime.media.opening import open_clip

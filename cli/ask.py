@@ -24,6 +24,7 @@ def ask(
     drop: shared.Drop = "hand",
     fps: shared.Fps = None,
     max_tokens: Annotated[int, Option(help="The longest open answer.")] = 128,
+    draw: Annotated[Path | None, Option(metavar="OUT.png", help="Draw the answer's boxes.")] = None,
     provider: shared.Provider = "auto",
     threads: shared.Threads = None,
     as_json: shared.Json = False,
@@ -42,6 +43,7 @@ def ask(
             drop=drop,
             fps=fps,
             max_tokens=max_tokens,
+            draw=draw,
             progress=report,
         )
     for note in answer.notes:
@@ -56,5 +58,7 @@ def show_answer(answer: "Answer", options: list[str]) -> None:
     say(f"{answer.letter}. {answer.answer}" if answer.letter else answer.answer)
     scored = enumerate(zip(options, answer.option_probs, strict=True))
     say_table([(f"{chr(ord('A') + at)}.", f"{prob:6.1%}", text) for at, (text, prob) in scored])
+    for box in answer.boxes:
+        say("Box: left {}, top {}, right {}, bottom {} (pixels)".format(*box))
     pictures, tokens = (sum(getattr(f, key) for f in answer.frames) for key in ("picture", "hand_token"))
     tell(f"Frames: {pictures}, with a hand token: {tokens}. {answer.seconds:.1f} s on {answer.provider}.")

@@ -2,12 +2,15 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from deixis.cli import options as shared
 from deixis.cli.console import progress, say, say_json, say_table
+
+if TYPE_CHECKING:
+    from deixis.parity.referral import Scores
 
 
 def evaluate(
@@ -18,11 +21,12 @@ def evaluate(
     tau: shared.Tau = None,
     drop: shared.Drop = "hand",
     blind: Annotated[bool, Option("--blind", help="Show a grey frame in place of the video.")] = False,
+    official: shared.Official = False,
     provider: shared.Provider = "auto",
     output: Annotated[Path | None, Option("--output", "-o", help="Save each reply, as JSON Lines.")] = None,
     as_json: shared.Json = False,
 ) -> None:
-    """Measure multiple-choice accuracy by the HINT paper's protocol. It resumes after a kill."""
+    """Measure accuracy by the HINT paper's protocol, or HOI-QA's. It resumes after a kill."""
     from deixis.parity import evaluation
 
     with progress() as report:
@@ -34,6 +38,7 @@ def evaluate(
             tau=tau,
             drop=drop,
             blind=blind,
+            official=official,
             provider=provider,
             output=output,
             progress=report,
@@ -42,7 +47,20 @@ def evaluate(
         say_json(asdict(result))
         return
     say(f"Accuracy on {result.questions} questions, measured on {result.provider}:")
+    if result.referral is not None:
+        show_referral({"": result.referral})
+        say(f"{result.invalid} replies held no box where one was asked for, and count as wrong.")
+        return
     rows = [*result.tasks.items(), ("mean over tasks", result.accuracy), ("chance", result.chance)]
     say_table([(name, f"{score:5.1f}%") for name, score in rows])
     if result.invalid:
         say(f"{result.invalid} replies held no valid letter, and count as wrong.")
+
+
+def show_referral(sides: "dict[str, Scores]") -> None:
+    rows = [("", "noun accuracy", "box accuracy", "mean IoU")]
+    for side, scores in sides.items():
+        for part, figures in scores.items():
+            noun, box, iou = ("none" if each is None else f"{each:.2f}%" for each in figures.values())
+            rows.append((f"{side} {part}".strip(), noun, box, iou))
+    say_table(rows)

@@ -34,4 +34,7 @@ Precision = Annotated[
     Option(help="Default: the best that fits the device, or int8 with no device."),
 ]
 DEVICE_HELP = "A profile from `deixis devices`, or your own TOML file."
-Questions = Annotated[Path, Argument(help="A question file: JSON Lines, JSON or CSV.")]
+Questions = Annotated[Path, Argument(help="A question file: JSON Lines, JSON or CSV; or HOI-QA's folder.")]
+Official = Annotated[
+    bool, Option("--official", help="For HOI-QA: ask and score as its scripts do, quirks included.")
+]

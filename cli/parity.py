@@ -8,6 +8,7 @@ from typer import Exit, Option
 
 from deixis.cli import options as shared
 from deixis.cli.console import progress, say, say_json, say_table, tell
+from deixis.cli.eval import show_referral
 
 if TYPE_CHECKING:
     from deixis.parity.gate import Parity
@@ -30,6 +31,7 @@ def parity(
     frames: shared.Frames = None,
     tau: shared.Tau = None,
     drop: shared.Drop = "hand",
+    official: shared.Official = False,
     provider: shared.Provider = "auto",
     as_json: shared.Json = False,
 ) -> None:
@@ -47,6 +49,7 @@ def parity(
             frames=frames,
             tau=tau,
             drop=drop,
+            official=official,
             provider=provider,
             report=report,
             progress=show,
@@ -69,6 +72,8 @@ def show_parity(result: "Parity") -> None:
     scores = [(task, each["reference"], each["bundle"]) for task, each in c.tasks.items()]
     scores.append(("mean over tasks", c.accuracy_reference, c.accuracy_bundle))
     say_table([("", "reference", "bundle"), *((name, f"{a:8.1f}%", f"{b:5.1f}%") for name, a, b in scores)])
+    if c.referral is not None:
+        show_referral(c.referral)
     say(f"Drop: {c.drop:.2f} points, with 95% bounds of {c.drop_bounds[0]:.2f} and {c.drop_bounds[1]:.2f}.")
     say(
         f"Agreement: {c.agreement:.1f}%. Right to wrong: {c.flips['right_to_wrong']}; wrong to right: "

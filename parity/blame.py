@@ -6,7 +6,7 @@ from statistics import fmean
 
 import numpy as np
 
-from deixis.calib.questions import QuestionSet
+from deixis.calib.items import QuestionSet
 from deixis.errors import CheckError
 from deixis.parity.reference_file import ReferenceFile, Witness
 from deixis.parity.replies import Examiner, Reply

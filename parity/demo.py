@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from deixis.calib.questions import Item, read_questions
+from deixis.calib.items import Item
+from deixis.calib.questions import read_questions
 from deixis.calib.synth import QUESTIONS, synthesize
 from deixis.errors import InputError
 from deixis.export.pipeline import Exported, export

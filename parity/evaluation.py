@@ -1,4 +1,4 @@
-"""Accuracy on a question set, by the HINT paper's protocol."""
+"""Accuracy on a question set, by the HINT paper's protocol or HOI-QA's."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -6,14 +6,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
-from deixis.calib.questions import Item, QuestionSet, read_questions
+from deixis.calib.items import Item, QuestionSet
+from deixis.calib.questions import read_questions
 from deixis.errors import CheckError, InputError
 from deixis.parity.journal import run_resumably
 from deixis.parity.outputs import protect
+from deixis.parity.referral import Scores, score
 from deixis.parity.replies import Protocol, Reply
 from deixis.parity.subjects import Subject, bundle_subject, checkpoint_subject
 from deixis.runtime.atomic import replacing
 from deixis.runtime.backends.registry import Provider
+from deixis.runtime.boxes import find_boxes
 from deixis.runtime.bundle import digest
 from deixis.runtime.hands.gate import Drop, Gate
 from deixis.runtime.manifest import MANIFEST
@@ -31,6 +34,7 @@ class Evaluation:
     chance: float
     invalid: int
     provider: str
+    referral: Scores | None
 
 
 def evaluate(
@@ -42,13 +46,17 @@ def evaluate(
     tau: float | None = None,
     drop: Drop = "hand",
     blind: bool = False,
+    official: bool = False,
     provider: Provider = "auto",
     output: str | Path | None = None,
     progress: Progress = quiet,
 ) -> Evaluation:
     """`model` is a bundle or a checkpoint. `blind` hides the video. `output` gets each reply."""
     Gate(tau or 0, drop)
-    asked, protocol = read_questions(questions), Protocol(frames=frames, tau=tau, drop=drop, blind=blind)
+    asked, protocol = (
+        read_questions(questions, official),
+        Protocol(frames=frames, tau=tau, drop=drop, blind=blind),
+    )
     protect(output, b'{"reply": ')
     if (Path(model) / MANIFEST).exists():
         if adapter is not None:
@@ -62,10 +70,15 @@ def evaluate(
     if output is not None and subject.team.rank == 0:
         with replacing(Path(output)) as partial:
             partial.write_text("".join(map(_line, asked.items, replies)), encoding="utf-8")
-    tasks = by_task(asked.items, [r.letter == i.answer for i, r in zip(asked.items, replies, strict=True)])
-    chance = fmean(by_task(asked.items, [1 / len(item.question.options) for item in asked.items]).values())
-    invalid, where = sum(reply.letter is None for reply in replies), subject.examiner.answerer.runner.provider
-    return Evaluation(len(replies), fmean(tasks.values()), tasks, chance, invalid, where)
+    items, where = asked.items, subject.examiner.answerer.runner.provider
+    tasks = by_task(items, [reply.marks(item) for item, reply in zip(items, replies, strict=True)])
+    if (referral := score(items, [reply.text for reply in replies])) is None:
+        chance = fmean(by_task(items, [[1 / len(item.question.options)] for item in items]).values())
+        invalid = sum(reply.letter is None for reply in replies)
+    else:
+        wanted = (reply for item, reply in zip(items, replies, strict=True) if item.task.endswith("box"))
+        chance, invalid = 0, sum(not find_boxes(reply.text, exact=official) for reply in wanted)
+    return Evaluation(len(replies), fmean(tasks.values()), tasks, chance, invalid, where, referral)
 
 
 def answer_all(
@@ -76,7 +89,8 @@ def answer_all(
     like: Mapping[str, Reply] | None = None,
 ) -> list[Reply]:
     examiner = subject.examiner
-    given = like and [reply.model_dump(include={"tokens", "frames"}) for reply in like.values()]
+    subject.prepare_for(questions)
+    given = like and [reply.model_dump(include={"tokens", "frames", "prefix"}) for reply in like.values()]
     key = digest(subject.identity, questions.digest, examiner.protocol.model_dump(), given)
     return run_resumably(
         key, questions, lambda items: examiner.ask(items, like), subject.team, stage, progress
@@ -88,16 +102,16 @@ def require_finite(replies: Sequence[Reply]) -> None:
         raise CheckError(f"Question {broken.id}: {broken.text}")
 
 
-def by_task(items: Sequence[Item], scores: Sequence[float]) -> dict[str, float]:
+def by_task(items: Sequence[Item], scores: Sequence[Sequence[float]]) -> dict[str, float]:
     """The mean score in each task, in percent."""
     tasks: dict[str, list[float]] = {}
-    for item, score in zip(items, scores, strict=True):
-        tasks.setdefault(item.task, []).append(score)
+    for item, marks in zip(items, scores, strict=True):
+        tasks.setdefault(item.task, []).extend(marks)
     return {task: 100 * fmean(tasks[task]) for task in sorted(tasks)}
 
 
 def _line(item: Item, reply: Reply) -> str:
-    asked = {"id": item.id, "task": item.task, "answer": item.answer, "correct": reply.letter == item.answer}
+    asked = {"id": item.id, "task": item.task, "answer": item.answer, "correct": all(reply.marks(item))}
     return (
         json.dumps({"reply": reply.text, "letter": reply.letter, **asked, "option_probs": reply.option_probs})
         + "\n"

@@ -4,7 +4,8 @@ import math
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from deixis.calib.questions import QuestionSet, read_questions
+from deixis.calib.items import QuestionSet
+from deixis.calib.questions import read_questions
 from deixis.errors import InputError
 from deixis.parity.blame import Blame, find_blame, take_witnesses
 from deixis.parity.evaluation import answer_all, require_finite
@@ -45,6 +46,7 @@ def parity(
     frames: int | None = None,
     tau: float | None = None,
     drop: Drop = "hand",
+    official: bool = False,
     provider: Provider = "auto",
     report: str | Path | None = None,
     progress: Progress = quiet,
@@ -56,7 +58,7 @@ def parity(
     Gate(tau or 0, drop)
     if not (math.isfinite(tolerance) and 0 < tolerance <= 100):
         raise InputError(f"--tolerance is in points, over 0 and up to 100, not {tolerance}.")
-    asked = read_questions(questions)
+    asked = read_questions(questions, official)
     protect(report, OPENING.encode())
     if report is not None and reference is not None and Path(report).resolve() == Path(reference).resolve():
         raise InputError(f"--report and --reference both name {report}. Give each its own file.")

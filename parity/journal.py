@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from deixis.calib.questions import Item, QuestionSet
+from deixis.calib.items import Item, QuestionSet
 from deixis.parity.replies import Reply
 from deixis.runtime.cache import cache_folder
 from deixis.runtime.types import Progress

@@ -13,7 +13,7 @@ from deixis.parity.replies import Protocol, Reply
 from deixis.runtime.atomic import replacing
 from deixis.runtime.types import Floats, Settings
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class Scope(Settings):

@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
-from deixis.calib.questions import Item
+from deixis.calib.items import Item
 from deixis.calib.viewing import Viewer
 from deixis.errors import CheckError
 from deixis.parity.letters import extract_letter
+from deixis.parity.referral import mark
 from deixis.runtime.answerer import Answerer
 from deixis.runtime.bundle import digest
 from deixis.runtime.hands.gate import Drop, Gate
@@ -19,7 +21,7 @@ from deixis.runtime.shots import Footage, Shot
 from deixis.runtime.types import Floats, Settings
 
 _MASS, _FEWEST, _MOST = 0.999, 32, 2048
-_MAX_TOKENS = 16
+_MAX_TOKENS, _MAX_REFERRAL_TOKENS = 16, 50
 
 
 class Protocol(Settings):
@@ -43,7 +45,7 @@ class Seen(Settings):
 
 
 class Reply(Settings):
-    """`log_probs` are of the first token, for each of `tokens`. They are empty if anything was not finite."""
+    """`log_probs` are for each of `tokens`, after `prefix`. They are empty if anything was not finite."""
 
     id: str
     text: str
@@ -54,6 +56,12 @@ class Reply(Settings):
     prompt: str
     """A hash of the prompt's ids and joints."""
     frames: list[Seen]
+    prefix: tuple[int, ...] = ()
+    """For an open question: the reference's reply, up to the token of which it was least sure."""
+
+    def marks(self, item: Item) -> list[bool]:
+        """Whether it is right. A question with two boxes has two."""
+        return mark(item, item.referral, self.text).right if item.referral else [self.letter == item.answer]
 
 
 @dataclass(frozen=True)
@@ -72,7 +80,7 @@ class Examiner:
         model = self.answerer
         if self.protocol.blind:  # With no frame at all, a model may not even reply with a letter.
             grey = np.full((model.pixels.size, model.pixels.size, 3), 128, np.uint8)
-            return [Footage((Shot(0, 0, grey, None),), 0)] * len(items)
+            return [Footage((Shot(0, 0, grey, None, (len(grey), len(grey))),), 0)] * len(items)
         sampling = model.sampling.with_frames(self.protocol.frames)
         if like is None:
             wanted = model.hands.adapter or self.protocol.drop == "frame"
@@ -91,9 +99,9 @@ class Examiner:
         """The video is encoded once. Its replies don't depend on what was asked before."""
         self.answerer.forget()
         pairs = zip(items, self.view(items, like), strict=True)
-        return [self._reply(item, footage, like[item.id].tokens if like else None) for item, footage in pairs]
+        return [self._reply(item, footage, like[item.id] if like else None) for item, footage in pairs]
 
-    def _reply(self, item: Item, footage: Footage, tokens: Sequence[int] | None) -> Reply:
+    def _reply(self, item: Item, footage: Footage, like: Reply | None) -> Reply:
         model, gate, question = self.answerer, self.gate, item.question
         ids, letters = model.prompt(footage, question, gate), model.prompter.letter_ids(question)
         given: dict[str, Any] = {
@@ -103,17 +111,37 @@ class Examiner:
         }
         try:
             logits = model.prefill(ids, *model.encode(footage, gate))
-            text, _ = model.generate(logits, _MAX_TOKENS)
+            if letters:
+                text, prefix = model.generate(logits, _MAX_TOKENS)[0], ()
+            else:
+                text, prefix, logits = self._open_reply(logits, like)
         except CheckError as error:
             return Reply(**given, text=str(error), letter=None, option_probs=[], tokens=[], log_probs=[])
-        kept = list(tokens or likeliest(logits, letters))
+        kept = like.tokens if like else likeliest(logits, letters)
         return Reply(
             **given,
             text=text,
-            letter=extract_letter(text, question.letters),
-            option_probs=np.exp(log_softmax(logits[letters])).tolist(),
+            letter=extract_letter(text, question.letters) if letters else None,
+            option_probs=np.exp(log_softmax(logits[letters])).tolist() if letters else [],
             tokens=kept,
             log_probs=log_softmax(logits)[kept].tolist(),
+            prefix=prefix,
+        )
+
+    def _open_reply(self, logits: Floats, like: Reply | None) -> tuple[str, tuple[int, ...], Floats]:
+        """Every box starts with the same brace, so the first token would compare nothing."""
+        model, start = self.answerer, self.answerer.runner.length
+        steps = list(islice(model.decode(logits), _MAX_REFERRAL_TOKENS))
+        tokens = [int(step.argmax()) for step in steps]
+        text = model.prompter.decode(tokens).strip()
+        if like is None:
+            at = int(np.argmin([log_softmax(step).max() for step in steps]))
+            return text, tuple(tokens[:at]), steps[at]
+        model.runner.truncate(start)
+        return (
+            text,
+            like.prefix,
+            model.runner.append(model.table[list(like.prefix)]) if like.prefix else logits,
         )
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from deixis.calib.items import QuestionSet
 from deixis.errors import InputError
 from deixis.parity.journal import Team
 from deixis.parity.replies import Examiner, Protocol
@@ -23,6 +24,10 @@ class Subject:
     identity: str
     weights: str
     team: Team
+
+    def prepare_for(self, questions: QuestionSet) -> None:
+        if (referral := questions.items[0].referral) and referral.official:
+            self.examiner.answerer.prompter = self.examiner.answerer.prompter.official()
 
 
 def bundle_subject(model: Model, protocol: Protocol) -> Subject:

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Literal
 
-from deixis.calib.questions import Item
+from deixis.calib.items import Item
 from deixis.parity.evaluation import by_task
 from deixis.parity.interval import Drop, estimate_drop
+from deixis.parity.referral import Scores, same_answer, score
 from deixis.parity.replies import Reply, kl_between
 
 MAX_KL = 0.05
@@ -27,6 +28,8 @@ class Pair:
 
     @property
     def flipped(self) -> bool:
+        if referral := self.item.referral:
+            return bool(self.loss) or not same_answer(referral, self.reference.text, self.bundle.text)
         return self.reference.letter != self.bundle.letter
 
     @property
@@ -34,8 +37,13 @@ class Pair:
         return self.reference.letter is not None and max(self.reference.option_probs) >= CONFIDENT
 
     @property
+    def losses(self) -> list[int]:
+        marks = (reply.marks(self.item) for reply in (self.reference, self.bundle))
+        return [theirs - ours for theirs, ours in zip(*marks, strict=True)]
+
+    @property
     def loss(self) -> int:
-        return (self.reference.letter == self.item.answer) - (self.bundle.letter == self.item.answer)
+        return sum(self.losses)
 
     @property
     def kl(self) -> float:
@@ -63,13 +71,17 @@ class Comparison:
     tolerance: float
     questions_needed: int | None
     prompts_differing: int
+    referral: dict[str, Scores] | None
+    """For HOI-QA: its figures for the `reference` and the `bundle`."""
 
 
 def compare(pairs: Sequence[Pair], tolerance: float) -> Comparison:
     items, flipped = [pair.item for pair in pairs], [pair for pair in pairs if pair.flipped]
-    theirs = by_task(items, [pair.reference.letter == pair.item.answer for pair in pairs])
-    ours = by_task(items, [pair.bundle.letter == pair.item.answer for pair in pairs])
-    drop = estimate_drop([p.loss for p in pairs], [i.task for i in items], [i.video for i in items])
+    sides = {"reference": [pair.reference for pair in pairs], "bundle": [pair.bundle for pair in pairs]}
+    theirs, ours = (by_task(items, list(map(Reply.marks, replies, items))) for replies in sides.values())
+    referral = {side: found for side in sides if (found := score(items, [r.text for r in sides[side]]))}
+    marks = [(loss, pair.item.task, pair.item.video) for pair in pairs for loss in pair.losses]
+    drop = estimate_drop(*zip(*marks, strict=True))
     kls, confident = [pair.kl for pair in pairs], sum(pair.confident for pair in pairs)
     flips = {
         "right_to_wrong": sum(pair.loss > 0 for pair in flipped),
@@ -103,6 +115,7 @@ def compare(pairs: Sequence[Pair], tolerance: float) -> Comparison:
         tolerance=tolerance,
         questions_needed=needed,
         prompts_differing=sum(pair.reference.prompt != pair.bundle.prompt for pair in pairs),
+        referral=referral or None,
     )
 
 

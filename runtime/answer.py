@@ -27,3 +27,5 @@ class Answer:
     prompt_tokens: int
     frames: list[FrameReport]
     notes: list[str]
+    boxes: list[list[int]]
+    """Those in the answer, as left, top, right and bottom in the upright picture's pixels."""

@@ -1,13 +1,15 @@
 """From footage and a question to logits and words, on any runner."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import islice
 
 import numpy as np
 from numpy.typing import NDArray
 
 from deixis.errors import InputError
 from deixis.runtime.backends.runner import Runner
+from deixis.runtime.boxes import pixel_boxes
 from deixis.runtime.hands.gate import Gate
 from deixis.runtime.manifest import HandRule
 from deixis.runtime.pixels import PixelRule
@@ -76,15 +78,24 @@ class Answerer:
         """The scores of the answer's first token."""
         return self.prefill(self.prompt(footage, question, gate), *self.encode(footage, gate))
 
-    def generate(self, logits: Floats, max_tokens: int) -> tuple[str, bool]:
-        """Greedy. Also tells whether a limit ended the answer before the model did."""
-        tokens: list[int] = []
+    def decode(self, logits: Floats) -> Iterator[Floats]:
+        """The scores of each token of the greedy answer. It ends on a stop token or a full context."""
+        yield logits
         while (token := int(logits.argmax())) not in self.prompter.layout.stop_ids:
-            if len(tokens) == max_tokens or self.runner.length == self.runner.shape.context:
-                return self.prompter.decode(tokens).strip(), True
-            tokens.append(token)
-            logits = self.runner.append(self.table[[token]])
-        return self.prompter.decode(tokens).strip(), False
+            if self.runner.length == self.runner.shape.context:
+                return
+            yield (logits := self.runner.append(self.table[[token]]))
+
+    def generate(self, logits: Floats, max_tokens: int) -> tuple[str, bool]:
+        """Also tells whether a limit ended the answer before the model did."""
+        *tokens, last = (int(step.argmax()) for step in islice(self.decode(logits), max_tokens + 1))
+        return self.prompter.decode(tokens).strip(), last not in self.prompter.layout.stop_ids
+
+    def boxes(self, text: str, shot: Shot) -> list[list[int]]:
+        scale = self.prompter.layout.box_scale
+        return (
+            [[round(value) for value in box] for box in pixel_boxes(text, scale, shot.size)] if scale else []
+        )
 
     def check_fits(self, ids: Ids, frames: int) -> None:
         context = self.runner.shape.context

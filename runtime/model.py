@@ -12,6 +12,7 @@ from deixis.runtime.answer import Answer, FrameReport
 from deixis.runtime.answerer import Answerer
 from deixis.runtime.backends.registry import Provider, open_runner
 from deixis.runtime.backends.runner import Runner
+from deixis.runtime.boxes import check_drawing, draw_boxes
 from deixis.runtime.bundle import Bundle, open_bundle
 from deixis.runtime.hands.estimator import Estimator, bundled_estimator
 from deixis.runtime.hands.gate import Drop, Gate
@@ -62,9 +63,13 @@ class Model(Answerer):
         drop: Drop = "hand",
         fps: float | None = None,
         max_tokens: int = 128,
+        draw: str | Path | None = None,
         progress: Progress = quiet,
     ) -> Answer:
-        """Hands come from `keypoints`, a file or your own source, or else from the built-in estimator."""
+        """Hands come from `keypoints`, a file or your own source, or else from the built-in estimator.
+
+        `draw` gets the last frame that the model saw, with the answer's boxes.
+        """
         started = time.perf_counter()
         rule = self.hands
         asked = Question(question, tuple(options))
@@ -72,6 +77,10 @@ class Model(Answerer):
         if max_tokens < 1:
             raise InputError(f"--max-tokens must be at least 1, not {max_tokens}.")
         sampling, clip = self.sampling.with_frames(frames), open_clip(video, fps)
+        if draw is not None:
+            if self.prompter.layout.box_scale is None:
+                raise InputError("--draw is for a model that answers with boxes, such as VLM4HOI.")
+            check_drawing(Path(draw), clip.path, self.bundle.folder)
         # The shortest that the prompt can be: a hopeless one is refused before any frame is decoded.
         fewest = min(sampling.frames, clip.expected_frames) if drop == "hand" else 1
         self.check_fits(self.prompter.build(asked, [Slot(0, False)] * fewest, 0), fewest)
@@ -97,6 +106,11 @@ class Model(Answerer):
         notes = [NO_ADAPTER] if not rule.adapter else [NO_HAND_SOURCE] if source is None else []
         if truncated:
             notes.append("The answer is cut short, by --max-tokens or the end of the context.")
+        last = next(shot for shot in reversed(footage.shots) if gate.keeps_picture(shot.hand))
+        boxes = self.boxes(text, last)
+        if draw is not None:
+            draw_boxes(next(f.picture for f in clip.frames() if f.index == last.index), boxes, Path(draw))
+            notes += ["The answer holds no box, so none was drawn."] * (not boxes)
         return Answer(
             answer=text,
             letter=letter,
@@ -107,6 +121,7 @@ class Model(Answerer):
             prompt_tokens=len(ids),
             frames=[self._report(shot, gate) for shot in footage.shots],
             notes=notes,
+            boxes=boxes,
         )
 
     def _hand_source(

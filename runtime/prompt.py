@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass
 from string import ascii_uppercase
 
@@ -81,6 +82,12 @@ class Prompter:
                 ids += self.encode(text) + piece
                 text = ""
         return np.array(ids + self.encode(text), np.int64)
+
+    def official(self) -> "Prompter":
+        """With the prompt of the model's official evaluation, where that is not its training's."""
+        other, changes = copy(self), {str(key): text for key, text in self.layout.official.items()}
+        other.layout = self.layout.model_copy(update=changes)
+        return other
 
     def letter_ids(self, question: Question) -> list[int]:
         spelled = [fill(self.layout.answer_letter, letter=letter) for letter in question.letters]

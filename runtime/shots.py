@@ -1,11 +1,11 @@
 """Read a clip once, and keep only its sampled frames with their hands."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from deixis.runtime.hands.hand import Hand, HandSource, most_confident
 from deixis.runtime.hands.keypoints import KeypointFile
-from deixis.runtime.media.clip import Clip
+from deixis.runtime.media.clip import Clip, Frame
 from deixis.runtime.pixels import PixelRule
 from deixis.runtime.sampling import SamplingRule
 from deixis.runtime.types import Picture, Progress, quiet
@@ -21,12 +21,19 @@ class Shot:
     time: float
     picture: Picture
     hand: Hand | None
+    size: tuple[int, int]
+    """Its width and height before the resize."""
 
 
 @dataclass(frozen=True)
 class Footage:
     shots: tuple[Shot, ...]
     duration: float
+
+
+def take_shot(frame: Frame, pixels: PixelRule, hand: Hand | None = None) -> Shot:
+    height, width = frame.picture.shape[:2]
+    return Shot(frame.index, frame.time, pixels.resize(frame.picture), hand, (width, height))
 
 
 def read_footage(
@@ -44,7 +51,7 @@ def read_footages(
 ) -> list[Footage]:
     """One for each source. A tracker sees every frame, since tracking finds hands that single frames miss."""
     wanted = set(sampling.indices(clip.expected_frames))
-    pictures: dict[int, Picture] = {}
+    pictures: dict[int, Shot] = {}
     times: list[float] = []
     tracked: list[list[Hand | None]] = [[] for _ in sources]
     for frame in clip.frames():
@@ -53,18 +60,17 @@ def read_footages(
             found = () if source is None or isinstance(source, KeypointFile) else source.detect(frame)
             hands.append(most_confident(found))
         if frame.index in wanted:
-            pictures[frame.index] = pixels.resize(frame.picture)
+            pictures[frame.index] = take_shot(frame, pixels)
         progress("Reading frames", len(times), clip.expected_frames)
     duration = round(frame.time + frame.duration, 6)
 
     indices = sampling.indices(len(times))
     if missing := set(indices) - pictures.keys():  # Some packets held no frame, or more than one.
-        pictures |= {f.index: pixels.resize(f.picture) for f in clip.frames() if f.index in missing}
+        pictures |= {f.index: take_shot(f, pixels) for f in clip.frames() if f.index in missing}
     matched = (
         source.match(times, duration, clip.timed) if isinstance(source, KeypointFile) else hands
         for source, hands in zip(sources, tracked, strict=True)
     )
     return [
-        Footage(tuple(Shot(i, times[i], pictures[i], hands[i]) for i in indices), duration)
-        for hands in matched
+        Footage(tuple(replace(pictures[i], hand=hands[i]) for i in indices), duration) for hands in matched
     ]

@@ -57,6 +57,13 @@ def test_every_pooling_and_newline(clip, tmp_path, pooling, newline, tokens):
     assert "Took the adapter's" in model.manifest.choices[0]
 
 
+@pytest.mark.parametrize("name", ["internvl-native", "onevision-original", "vlm4hoi"])
+def test_it_compiles_for_tensorrt(cases, name, tmp_path):
+    pytest.importorskip("tensorrt_rtx")
+    manifest = exported(cases(name), tmp_path, device="rtx-4060-laptop", precision="int4").bundle.manifest
+    assert set(manifest.engines) == {"adapter.engine", "decoder.engine", "vision.engine"}
+
+
 def test_eva_stops_at_its_39th_block(tmp_path):
     case = families.make("vlm4hoi", tmp_path, layers=40)
     assert Source(case.model, case.adapter).architecture.vision.layers == 39

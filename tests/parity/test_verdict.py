@@ -3,7 +3,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from deixis.calib.questions import Item
+from deixis.calib.items import Item
 from deixis.parity.interval import estimate_drop
 from deixis.parity.replies import Reply, kl_between, likeliest
 from deixis.parity.verdict import Pair, compare, judge

@@ -1,0 +1,77 @@
+"""Questions with their right answers."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from deixis.errors import InputError
+from deixis.runtime.boxes import Box, Size
+from deixis.runtime.bundle import digest, sha256
+from deixis.runtime.media.stills import list_frames
+from deixis.runtime.prompt import Question
+
+
+@dataclass(frozen=True)
+class Referral:
+    """What an HOI-QA question adds. With no `boxes`, the item's answer is a noun."""
+
+    boxes: tuple[Box, ...]
+    size: Size
+    """The picture's, as the boxes assume it."""
+    listed: bool
+    """Whether it is from the VISOR list, which the official script scores by other rules."""
+    official: bool
+
+
+@dataclass(frozen=True)
+class Item:
+    id: str
+    video: Path
+    keypoints: Path | None
+    question: Question
+    answer: str
+    task: str
+    referral: Referral | None = None
+
+
+@dataclass(frozen=True)
+class QuestionSet:
+    path: Path
+    items: tuple[Item, ...]
+
+    @cached_property
+    def by_video(self) -> list[list[Item]]:
+        groups: dict[Path, list[Item]] = {}
+        for item in self.items:
+            groups.setdefault(item.video, []).append(item)
+        return list(groups.values())
+
+    @cached_property
+    def digest(self) -> str:
+        """Of the questions and the contents of their files, wherever they lie and however written."""
+        paths = {path for item in self.items for path in (item.video, item.keypoints) if path}
+        hashes = {path: [sha256(file) for file in _files(path)] for path in paths}
+        rows = [
+            [
+                i.id,
+                hashes[i.video],
+                i.keypoints and hashes[i.keypoints],
+                *vars(i.question).values(),
+                i.answer,
+                i.task,
+                *([vars(i.referral)] if i.referral else []),
+            ]
+            for i in self.items
+        ]
+        return digest(rows)
+
+
+def find_file(folder: Path, text: str) -> Path:
+    path = folder / text.replace("\\", "/")
+    if not path.exists():
+        raise InputError(f"There is no file {path}. Paths are relative to the question file.")
+    return path.resolve()
+
+
+def _files(path: Path) -> list[Path]:
+    return list_frames(path) if path.is_dir() else [path]
