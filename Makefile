@@ -4,15 +4,20 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 HAND_MODELS := $(VENV)/hand-models
 DOWNLOAD := $(BIN)/python -m pip download --quiet --no-deps --only-binary :all: --python-version 3.11
+LLAMA := $(shell grep -o 'llama-cpp-python==[0-9.]*' pyproject.toml)
+# It compiles for minutes, so its wheel is kept. Delete it to build with other CMAKE_ARGS.
+WHEELS ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/deixis/wheels
 export DEIXIS_HAND_MODELS ?= $(abspath $(HAND_MODELS))
 
-.PHONY: setup hand-models demo test test-slow lint bench fidelity memory full-size fits gesture real-hands gpu-check
+.PHONY: setup hand-models demo test test-slow lint bench fidelity memory full-size fits gesture real-hands gpu-check gpu-kit
 
 setup: $(VENV)/installed hand-models $(VENV)/tensorrt-bindings
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	mkdir -p $(WHEELS)
+	$(BIN)/python -m pip wheel --quiet --no-deps --find-links $(WHEELS) --wheel-dir $(WHEELS) $(LLAMA)
+	$(BIN)/python -m pip install --quiet --find-links $(WHEELS) --editable ".[dev]"
 	touch $@
 
 # Google's wheel is only unpacked, so any platform's will do.
@@ -69,5 +74,13 @@ real-hands: setup
 	$(BIN)/python benchmarks/real_hands.py build/gesture/int8 $(CLIPS)
 
 # With BUNDLES it exports nothing, and uses the .venv that is there: a Jetson needs no torch.
-gpu-check: $(if $(BUNDLES),,hand-models $(VENV)/installed)
+# With KIT it needs no .venv and no network.
+gpu-check: $(if $(BUNDLES)$(KIT),,hand-models $(VENV)/installed)
+ifdef KIT
+	$(PYTHON) benchmarks/gpu_kit.py $(KIT) $(STEPS) $(ARGS)
+else
 	$(BIN)/python benchmarks/gpu_check.py $(BUNDLES)
+endif
+
+gpu-kit: $(VENV)/installed
+	$(BIN)/python benchmarks/gpu_kit.py .gpu-kit pack $(ARGS)

@@ -11,7 +11,7 @@ from deixis.models.source import DEMO, DEMO_MODEL
 from deixis.parity.evaluation import evaluate
 from deixis.parity.gate import parity
 from deixis.parity.replies import Examiner
-from deixis.runtime.backends.onnx import OnnxRunner
+from deixis.runtime.backends.runner import Runner
 
 
 def remember(owner: type, name: str, key: Callable[..., Any]) -> None:
@@ -29,6 +29,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="keeps the questions, bundles and reports")
     parser.add_argument("--precisions", nargs="+", default=["int8", "int4", "fp16", "fp32"])
+    parser.add_argument("--backend", default="onnx", choices=["onnx", "gguf"])
     args = parser.parse_args()
     questions = args.folder / "scenes" / QUESTIONS
     if not questions.exists():
@@ -36,7 +37,7 @@ def main() -> None:
 
     # To save time, nothing is computed twice from the same weights and the same input.
     vision = ""
-    remember(OnnxRunner, "encode_frame", lambda _, pixels: (vision, hash(pixels.tobytes())))
+    remember(Runner, "encode_frame", lambda _, pixels: (vision, hash(pixels.tobytes())))
     remember(
         Examiner,
         "_reply",
@@ -47,11 +48,15 @@ def main() -> None:
         ),
     )
     for precision in args.precisions:
-        bundle = export(DEMO_MODEL, args.folder / precision, adapter=DEMO, precision=precision).bundle
-        vision = bundle.manifest.files["vision.onnx.data"].sha256
-        result = parity(bundle.folder, questions, report=args.folder / f"{precision}.html")
-        print(precision, result.comparison, result.blame, flush=True)
-        if precision == "int8":
+        name = precision if args.backend == "onnx" else f"{args.backend}-{precision}"
+        exported = export(
+            DEMO_MODEL, args.folder / name, adapter=DEMO, backend=args.backend, precision=precision
+        )
+        bundle, files = exported.bundle, exported.bundle.manifest.files
+        vision = (files.get("mmproj.gguf") or files["vision.onnx.data"]).sha256
+        result = parity(bundle.folder, questions, report=args.folder / f"{name}.html")
+        print(name, bundle.bytes, exported.bits_per_weight, result.comparison, result.blame, flush=True)
+        if name == "int8":
             for tau in (0.1, 0.3, 0.5, 0.7, 0.9, 1):
                 print(f"τ = {tau}", evaluate(bundle.folder, questions, tau=tau), flush=True)
             print("no video", evaluate(bundle.folder, questions, blind=True), flush=True)

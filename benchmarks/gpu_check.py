@@ -5,6 +5,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from datetime import date
 from functools import partial
 from pathlib import Path
@@ -18,12 +19,13 @@ from deixis.runtime.backends.registry import open_unchecked
 from deixis.runtime.backends.runner import Runner
 from deixis.runtime.bundle import Bundle, open_bundle
 from deixis.runtime.hands.networks import INPUT_SIZES, bundled_network
+from deixis.runtime.llama.library import built_for_gpu
 from deixis.runtime.machine import Machine, probe_machine
 from deixis.runtime.replay import replay
 from deixis.runtime.types import quiet
 
 MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
-PROVIDERS = {"onnx": "cuda", "trt": "tensorrt"}
+PROVIDERS = {"onnx": "cuda", "trt": "tensorrt", "gguf": "cuda"}
 COLUMNS = [
     *("Bundle", "Provider", "Verdict", "Mean KL", "Load and build, s", "Frame, ms"),
     *("Prefill, tokens/s", "Decoding, tokens/s", "Hand models, ms (on the CPU)"),
@@ -95,11 +97,19 @@ def jobs(
     if bundles:
         yield from ((folder.name, partial(check, folder)) for folder in bundles)
         return
-    works = {each.name for each in machine.providers if each.works}
-    on_tensorrt = gpu_precisions(machine.gpu.sm)[1:] if machine.gpu else ()
-    for backend, precisions in (("onnx", ("fp16", "int8", "int4")), ("trt", on_tensorrt)):
-        for precision in precisions if PROVIDERS[backend] in works else ():
+    for backend in backends(machine):
+        on_tensorrt = gpu_precisions(machine.gpu.sm)[1:] if machine.gpu else ()
+        for precision in on_tensorrt if backend == "trt" else ("fp16", "int8", "int4"):
             yield f"{backend} {precision}", partial(export_and_check, *source, backend, precision)
+
+
+def backends(machine: Machine) -> list[str]:
+    """Those that have a GPU here."""
+    works = {each.name for each in machine.providers if each.works}
+    found = [backend for backend in ("onnx", "trt") if PROVIDERS[backend] in works]
+    with suppress(InputError):
+        found += ["gguf"] * built_for_gpu()
+    return found
 
 
 def main(words: list[str]) -> int:
@@ -110,7 +120,7 @@ def main(words: list[str]) -> int:
     parser.add_argument("--report", type=Path, default=Path("gpu-check.md"))
     args, machine = parser.parse_args(words), probe_machine()
     providers = [f"- {p.name}: {'works' if p.works else 'not run'}: {p.detail}" for p in machine.providers]
-    if not any(each.works for each in machine.providers if each.name != "cpu"):
+    if not backends(machine):
         print(
             "No GPU provider works here, so there is nothing to check.", *providers, sep="\n", file=sys.stderr
         )

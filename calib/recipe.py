@@ -28,7 +28,7 @@ def _limits(vision_error: float, logits_error: float, kl: float) -> Limits:
     )
 
 
-RECIPES: dict[Precision, Recipe] = {
+RECIPES: dict[str, Recipe] = {
     "fp32": Recipe((("*", "fp32"),), _limits(1e-3, 1e-3, 1e-6)),
     "fp16": Recipe((("*", "fp16"),), _limits(0.02, 0.02, 1e-3)),
     "int8": Recipe((("*", "int8"),), _limits(0.2, 0.1, 0.05)),

@@ -27,11 +27,15 @@ Drop = Annotated[
     Literal["hand", "frame"], Option(help="What a frame under τ loses: its hand token, or its picture too.")
 ]
 Backend = Annotated[
-    Literal["onnx", "trt"] | None, Option(help="The runtime to write for. Default: trt for a GPU, else onnx.")
+    Literal["onnx", "trt", "gguf"] | None,
+    Option(help="The runtime to write for. Default: trt for a GPU, else onnx."),
 ]
 Precision = Annotated[
-    Literal["fp32", "fp16", "int8", "fp8", "int4"] | None,
-    Option(help="Default: the best that fits the device, or int8 with no device."),
+    str | None,
+    Option(
+        metavar="fp32|fp16|int8|fp8|int4",
+        help="For gguf, also a type such as Q5_K_M. Default: the best that fits the device, or else int8.",
+    ),
 ]
 DEVICE_HELP = "A profile from `deixis devices`, or your own TOML file."
 Questions = Annotated[Path, Argument(help="A question file: JSON Lines, JSON or CSV; or HOI-QA's folder.")]

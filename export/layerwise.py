@@ -11,10 +11,10 @@ from onnx import TensorProto, helper
 from onnx.utils import Extractor
 
 from deixis.export.graphs.decoder import HIDDEN
-from deixis.runtime.backends.onnx import step_inputs
+from deixis.runtime.backends.onnx import step_inputs, vision_session
 from deixis.runtime.backends.runner import Steps, cache_names, finite
 from deixis.runtime.backends.sessions import CPU, cpu_session, session_options
-from deixis.runtime.bundle import ADAPTER, DECODER, VISION, VISION_CPU, Bundle
+from deixis.runtime.bundle import ADAPTER, DECODER, Bundle
 from deixis.runtime.types import Floats, Progress
 
 
@@ -28,8 +28,7 @@ class LayerwiseRunner:
 
     @cached_property
     def _vision(self) -> ort.InferenceSession:
-        name = VISION_CPU if VISION_CPU in self._bundle.manifest.files else VISION
-        return cpu_session(self._bundle.path(name), None)
+        return vision_session(self._bundle, False, None)
 
     def encode_frame(self, pixels: Floats) -> Floats:
         return finite(self._vision.run(None, {"pixels": pixels[None]})[0], "vision encoder")

@@ -1,20 +1,26 @@
 """The ONNX backend's writer."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import numpy as np
 
-from deixis.calib.ranges import Range
+from deixis.calib.quantize import largest
+from deixis.calib.ranges import HALF_LIMIT, Range
+from deixis.calib.recipe import RECIPES
 from deixis.export.graphs.adapter import build_adapter
 from deixis.export.graphs.builder import Graph, WeightFile
 from deixis.export.graphs.decoder import build_decoder
 from deixis.export.graphs.layers import LayerPlan, Layers
 from deixis.export.graphs.vision import build_vision
+from deixis.export.written import Written
 from deixis.models.source import Source
-from deixis.runtime.bundle import ADAPTER, DECODER, VISION, VISION_CPU
-from deixis.runtime.manifest import Precision, Shape
+from deixis.runtime.bundle import ADAPTER, DECODER, EMBEDDINGS, VISION, VISION_CPU
+from deixis.runtime.manifest import Precision
 from deixis.runtime.types import Progress
+
+PlanLayer = Callable[[str, Precision, int, bool], LayerPlan]
+"""From a layer's name, its precision, its number of inputs, and whether its values fit fp16."""
 
 
 def plan_layer(name: str, precision: Precision, inputs: int, fits_half: bool) -> LayerPlan:
@@ -31,30 +37,61 @@ def plan_layer(name: str, precision: Precision, inputs: int, fits_half: bool) ->
 def write_graphs(
     folder: Path,
     source: Source,
-    plan: Mapping[str, LayerPlan],
+    precision: str,
     ranges: Mapping[str, Range],
-    shape: Shape,
+    context: int,
     progress: Progress,
     *,
-    tuned: bool,
-) -> dict[str, float]:
-    """The portable graphs and, if `tuned`, a vision graph for CPUs that shares the portable one's weights.
-
-    Returns the stored bits for each weight of the linear layers, scales included, by part.
-    """
+    plan_layer: PlanLayer = plan_layer,
+    tuned: bool = True,
+) -> Written:
+    """The portable graphs and, if `tuned`, a vision graph for CPUs that shares the portable one's weights."""
+    architecture, recipe = source.architecture, RECIPES[precision]
+    plan = {
+        name: plan_layer(name, wanted, len(ranges[name].inputs), ranges[name].fits_half)
+        for name, wanted in recipe.resolve(architecture.linears).items()
+    }
+    cached = [plan[f"decoder.{n}.{part}"] for n in range(architecture.decoder.layers) for part in "kv"]
+    shape = architecture.shape(context, half_cache=all(layer.compute is np.float16 for layer in cached))
+    _write_embeddings(source, folder, half=precision != "fp32")
     progress("Writing the vision encoder", 0, 1)
-    weights = WeightFile(folder / f"{VISION}.data")
-    for name in (VISION, VISION_CPU) if tuned else (VISION,):
-        graph = Graph(weights)
-        build_vision(Layers(graph, source, plan, ranges, tuned=name == VISION_CPU))
-        graph.save(folder / name)
+    bits = {"vision encoder": write_vision(folder, source, plan, ranges, tuned)}
     if source.keypoint_adapter is not None:
         graph = Graph(WeightFile(folder / f"{ADAPTER}.data"))
         build_adapter(graph, source.keypoint_adapter)
         graph.save(folder / ADAPTER)
     progress("Writing the decoder", 0, 1)
-    bits = {"vision encoder": weights.bits_per_weight(plan)}
     graph = Graph(weights := WeightFile(folder / f"{DECODER}.data"))
     build_decoder(Layers(graph, source, plan, ranges), shape)
     graph.save(folder / DECODER)
-    return bits | {"decoder": weights.bits_per_weight(plan)}
+    half = any(layer.compute is np.float16 for layer in plan.values())
+    return Written(
+        recipe={name: str(layer) for name, layer in plan.items()},
+        shape=shape,
+        limits=recipe.limits,
+        bits=bits | {"decoder": weights.bits_per_weight(plan)},
+        widened=[name for name in plan if half and not ranges[name].fits_half],
+    )
+
+
+def write_vision(
+    folder: Path, source: Source, plan: Mapping[str, LayerPlan], ranges: Mapping[str, Range], tuned: bool
+) -> float:
+    """Returns the bits a weight."""
+    weights = WeightFile(folder / f"{VISION}.data")
+    for name in (VISION, VISION_CPU) if tuned else (VISION,):
+        graph = Graph(weights)
+        build_vision(Layers(graph, source, plan, ranges, tuned=name == VISION_CPU))
+        graph.save(folder / name)
+    return weights.bits_per_weight(plan)
+
+
+def _write_embeddings(source: Source, folder: Path, half: bool) -> None:
+    table = source.tensor("decoder.embed.weight")
+    if source.architecture.prompt.video_end:
+        table = np.vstack([table, source.tensor("newline")])
+    half = half and largest(table, 0).max() <= HALF_LIMIT
+    table = table.astype(np.float16) if half else table
+    with (folder / EMBEDDINGS).open("wb") as file:  # np.save would hide the errno of a full disk.
+        np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(table))
+        file.write(table.data)

@@ -2,23 +2,17 @@
 
 import gc
 import os
-from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-import numpy as np
-
 from deixis.calib.probes import CHECKS, RANGES, run_probes
-from deixis.calib.quantize import largest
-from deixis.calib.ranges import HALF_LIMIT, Range, recording
-from deixis.calib.recipe import RECIPES
+from deixis.calib.ranges import Range, recording
 from deixis.devices.memory import EXPORT_ROOM
-from deixis.errors import InputError
-from deixis.export.graphs.layers import LayerPlan
+from deixis.errors import CheckError, InputError
 from deixis.export.hand_models import FOLDER_VARIABLE, HandModel, get_hand_models, write_hand_models
 from deixis.export.layerwise import LayerwiseRunner
-from deixis.export.onnx_writer import write_graphs
 from deixis.export.planning import plan_for, require_room
 from deixis.export.staging import staging
 from deixis.export.target import find_target
@@ -26,21 +20,21 @@ from deixis.export.trt_writer import check_graph, write_engines
 from deixis.models.reference import Reference
 from deixis.models.source import Source
 from deixis.models.tokenizer import read_tokenizer
+from deixis.runtime.backends.gguf import GgufRunner
 from deixis.runtime.backends.onnx import OnnxRunner
-from deixis.runtime.bundle import EMBEDDINGS, GOLDEN, TOKENIZER, Bundle, sha256
+from deixis.runtime.bundle import GOLDEN, TOKENIZER, Bundle, sha256
 from deixis.runtime.cache import remember_sources
+from deixis.runtime.llama.library import llama
 from deixis.runtime.manifest import (
     Backend,
     FileRecord,
     HandRule,
     Manifest,
-    Precision,
-    Shape,
     read_manifest,
     write_manifest,
 )
 from deixis.runtime.model import NO_ADAPTER
-from deixis.runtime.replay import Replayable, Verification, replay
+from deixis.runtime.replay import Verification, replay
 from deixis.runtime.tensorrt.library import RTX, open_library
 from deixis.runtime.types import Progress, quiet
 
@@ -63,7 +57,7 @@ def export(
     adapter: str | Path | None = None,
     backend: Backend | None = None,
     device: str | Path | None = None,
-    precision: Precision | None = None,
+    precision: str | None = None,
     frames: int | None = None,
     hands: Literal["mediapipe", "none"] | None = None,
     hand_models: str | Path | None = None,
@@ -75,7 +69,9 @@ def export(
     With a device, the plan comes first, and gives the default precision. With none, that is int8.
     """
     target = find_target(backend, device)
-    target.require(precision)
+    precision = target.resolve(precision)
+    if target.backend == "gguf":
+        llama()
     compiler = open_library(RTX) if target.compiles else None
     if target.device is not None:
         planned = plan_for(
@@ -83,7 +79,7 @@ def export(
         )
         require_room(planned)
         precision = planned.precision
-        if target.on_gpu:  # A CPU touches only the part of the KV cache that it uses. A GPU takes it all.
+        if target.on_gpu or target.backend == "gguf":  # These take all of the KV cache, used or not.
             context = planned.context
     precision = precision or "int8"
 
@@ -99,22 +95,15 @@ def export(
 
         ranges = _run_reference(source, folder, progress)
         gc.collect()  # PEFT's layers and their hooks hold the model in cycles.
-        plan = {
-            name: target.plan_layer(name, wanted, len(ranges[name].inputs), ranges[name].fits_half)
-            for name, wanted in RECIPES[precision].resolve(architecture.linears).items()
-        }
-        shape = _shape(source, plan, context)
-        _write_embeddings(source, folder, precision)
-        bits = write_graphs(folder, source, plan, ranges, shape, progress, tuned=target.backend == "onnx")
-
+        written = target.write(folder, source, precision, ranges, context, progress)
         manifest = Manifest(
             backend=target.backend,
             device=None if target.device is None else target.device.name,
             precision=precision,
             family=architecture.family,
             origins=origins,
-            recipe={name: str(layer) for name, layer in plan.items()},
-            shape=shape,
+            recipe=written.recipe,
+            shape=written.shape,
             prompt=architecture.prompt,
             pixels=architecture.pixels,
             sampling=sampling,
@@ -124,13 +113,14 @@ def export(
                 convention=source.hint.joints,
                 tau=source.hint.tau,
             ),
-            limits=RECIPES[precision].limits,
+            limits=written.limits,
+            table=written.table,
             engines={},
             files=_records(folder),
             choices=architecture.notes,
         )
-        staged = Bundle(folder, manifest)
-        verification = replay(staged, _checker(staged, architecture.parameters), progress)
+        staged, verification = _check(Bundle(folder, manifest), architecture.parameters, progress)
+        manifest = staged.manifest
         verification.require(f"The {precision} export", "Nothing was written. Try a higher --precision.")
         if target.backend == "trt":
             for graph in folder.glob("*.onnx"):
@@ -141,17 +131,16 @@ def export(
         write_manifest(folder, manifest)  # Last, so that a killed export leaves nothing that opens.
 
     remember_sources(origins, model, source.adapter_folder)
-    notes = list(architecture.notes)
-    half = any(layer.compute is np.float16 for layer in plan.values())
-    if half and (widened := [name for name in plan if not ranges[name].fits_half]):
-        notes.append(f"These compute in fp32, since their values near fp16's limit: {', '.join(widened)}.")
+    notes = [*architecture.notes, *written.notes]
+    if widened := written.widened + ["the KV cache"] * (manifest.shape != written.shape):
+        notes.append(f"These compute in fp32, since fp16 can't hold their values: {', '.join(widened)}.")
     if (whole := verification.checks[-1].value) > _CLOSE_KL:
         notes.append(
             f"At a mean KL of {whole:.2f}, some answers will differ. A higher --precision is closer."
         )
     if not sees_hands:
         notes.append(NO_ADAPTER)
-    return Exported(Bundle(Path(output), read_manifest(Path(output))), verification, bits, notes)
+    return Exported(Bundle(Path(output), read_manifest(Path(output))), verification, written.bits, notes)
 
 
 def _estimator(hands: str | None, folder: str | Path | None, sees_hands: bool) -> dict[HandModel, bytes]:
@@ -185,24 +174,21 @@ def _run_reference(source: Source, folder: Path, progress: Progress) -> dict[str
     return ranges
 
 
-def _checker(bundle: Bundle, parameters: int) -> Replayable:
-    return OnnxRunner(bundle, "cpu", None) if 4 * parameters <= EXPORT_ROOM else LayerwiseRunner(bundle)
-
-
-def _shape(source: Source, plan: Mapping[str, LayerPlan], context: int) -> Shape:
-    cached = [plan[f"decoder.{n}.{part}"] for n in range(source.architecture.decoder.layers) for part in "kv"]
-    return source.architecture.shape(context, half_cache=all(layer.compute is np.float16 for layer in cached))
-
-
-def _write_embeddings(source: Source, folder: Path, precision: Precision) -> None:
-    table = source.tensor("decoder.embed.weight")
-    if source.architecture.prompt.video_end:
-        table = np.vstack([table, source.tensor("newline")])
-    half = precision != "fp32" and largest(table, 0).max() <= HALF_LIMIT
-    table = table.astype(np.float16) if half else table
-    with (folder / EMBEDDINGS).open("wb") as file:  # np.save would hide the errno of a full disk.
-        np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(table))
-        file.write(table.data)
+def _check(bundle: Bundle, parameters: int, progress: Progress) -> tuple[Bundle, Verification]:
+    """llama.cpp rounds queries and keys to the cache's type, so a model may need that cache in fp32."""
+    manifest = bundle.manifest
+    if manifest.backend != "gguf":
+        whole = 4 * parameters <= EXPORT_ROOM
+        return bundle, replay(
+            bundle, OnnxRunner(bundle, "cpu", None) if whole else LayerwiseRunner(bundle), progress
+        )
+    if manifest.shape.cache_dtype == "float16":
+        with suppress(CheckError):
+            if (verification := replay(bundle, GgufRunner(bundle, "cpu", None), progress)).passed:
+                return bundle, verification
+    shape = manifest.shape.model_copy(update={"cache_dtype": "float32"})
+    bundle = Bundle(bundle.folder, manifest.model_copy(update={"shape": shape}))
+    return bundle, replay(bundle, GgufRunner(bundle, "cpu", None), progress)
 
 
 def _records(folder: Path) -> dict[str, FileRecord]:

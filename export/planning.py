@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 import psutil
 
 from deixis.calib.recipe import RECIPES
@@ -17,7 +16,7 @@ from deixis.models.architecture import CHUNK, Network
 from deixis.models.families.registry import family_of, open_checkpoint
 from deixis.models.hint import read_hint
 from deixis.models.source import adapter_folder
-from deixis.runtime.manifest import Backend, Precision
+from deixis.runtime.manifest import Backend
 
 _FRAME_TEXT = 24
 """Tokens for a frame's label, its hand's label, and the hand token."""
@@ -31,7 +30,7 @@ class Plan:
 
     device: str
     backend: Backend
-    precision: Precision
+    precision: str
     frames: int
     context: int
     fits: bool
@@ -40,7 +39,7 @@ class Plan:
     parts_gb: dict[str, float]
     build_gb: float | None
     export_gb: float
-    fitting: list[Precision]
+    fitting: list[str]
     """The precisions that fit with these frames."""
     advice: str | None
 
@@ -51,12 +50,12 @@ def plan(
     *,
     adapter: str | Path | None = None,
     backend: Backend | None = None,
-    precision: Precision | None = None,
+    precision: str | None = None,
     frames: int | None = None,
 ) -> Plan:
     """Reads no weights. With no `precision`, it takes the best one that fits."""
     target = find_target(backend, device)
-    target.require(precision)
+    precision = target.resolve(precision)
     return plan_for(model, target, adapter=adapter, precision=precision, frames=frames)
 
 
@@ -65,7 +64,7 @@ def plan_for(
     target: Target,
     *,
     adapter: str | Path | None,
-    precision: Precision | None,
+    precision: str | None,
     frames: int | None,
     context: int | None = None,
 ) -> Plan:
@@ -77,7 +76,7 @@ def plan_for(
         raise InputError(f"{frames} frames don't fit a context of {most:,} tokens. Use fewer --frames.")
     tensorrt = target.backend == "trt"
 
-    def memory(precision: Precision, frames: int) -> Estimate:
+    def memory(precision: str, frames: int) -> Estimate:
         tokens = context or _context(network, frames)
         return estimate(_workload(network, target, precision, frames, tokens), device, tensorrt)
 
@@ -113,10 +112,10 @@ def require_room(planned: Plan) -> None:
 
 
 def _advice(
-    memory: Callable[[Precision, int], Estimate],
+    memory: Callable[[str, int], Estimate],
     target: Target,
     device: Device,
-    precision: Precision,
+    precision: str,
     frames: int,
 ) -> str:
     found = memory(precision, frames)
@@ -125,7 +124,7 @@ def _advice(
         doing, need = "Building", found.build or 0
     problem = f"{doing} {precision} needs about {need:.2f} GB, and {device.name} has {device.memory_gb:.3g}."
 
-    def most_frames(precision: Precision) -> int:
+    def most_frames(precision: str) -> int:
         return next((n for n in range(frames, 0, -1) if memory(precision, n).fits(device)), 0)
 
     mends = [f"--precision {each}" for each in target.defaults if memory(each, frames).fits(device)][:1]
@@ -143,20 +142,19 @@ def _context(network: Network, frames: int) -> int:
     return min(-(-tokens // CHUNK) * CHUNK, network.decoder.context)
 
 
-def _workload(network: Network, target: Target, precision: Precision, frames: int, tokens: int) -> Workload:
+def _workload(network: Network, target: Target, precision: str, frames: int, tokens: int) -> Workload:
     vision, decoder = network.vision, network.decoder
     shapes = {name: network.shapes[f"{path}.weight"] for name, path in network.modules.items()}
     shapes |= {name: network.shapes[path] for name, path in network.tensors.items()}
-    wanted = RECIPES[precision].resolve(network.linears)
-    plans = {name: target.plan_layer(name, wanted[name], shapes[name][1], True) for name in wanted}
+    bits = target.layer_bits(network, precision)
     stored = {name: 4.0 * math.prod(shape) for name, shape in shapes.items() if name != "decoder.embed"}
-    stored |= {name: math.prod(shapes[name]) * layer.bits / 8 for name, layer in plans.items()}
+    stored |= {name: math.prod(shapes[name]) * each / 8 for name, each in bits.items()}
     in_decoder = sum(size for name, size in stored.items() if name.startswith("decoder."))
     loaded = sum(stored.values())
-    if not target.on_gpu:  # ONNX Runtime widens fp16 on a CPU.
-        loaded += sum(stored[name] for name, layer in plans.items() if layer.weights == "fp16")
+    if target.backend == "onnx" and not target.on_gpu:  # ONNX Runtime widens fp16 on a CPU.
+        loaded += sum(stored[name] for name, each in bits.items() if each == 16)
 
-    row = decoder.kv_heads * decoder.head_size * np.dtype(plans["decoder.0.k"].compute).itemsize
+    row = decoder.kv_heads * decoder.head_size * (2 if target.half_cache(precision) else 4)
     patches, inner = vision.grid**2, shapes["decoder.0.up"][0]
     scores = 2 if target.on_gpu else 1  # A CPU's fused attention takes its softmax in place.
     encoding = scores * vision.heads * patches**2 + 2 * patches * shapes["vision.0.fc1"][0]

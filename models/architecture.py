@@ -96,6 +96,7 @@ class VisionSpec:
 class DecoderSpec:
     """Llama's block. Qwen2's is the same with biases, which are read from the tensors."""
 
+    kind: Literal["llama", "qwen2"]
     layers: int
     width: int
     heads: int
@@ -209,6 +210,7 @@ def decoder_spec(config: Any) -> DecoderSpec:
             "Llama and Qwen2 with SiLU, plain rotary positions and no sliding window.".format(*found)
         )
     return DecoderSpec(
+        kind=config.model_type,
         layers=config.num_hidden_layers,
         width=config.hidden_size,
         heads=config.num_attention_heads,

@@ -67,6 +67,19 @@ class Source:
     def has(self, name: str) -> bool:
         return self.architecture.path(name) is not None
 
+    def shape(self, name: str) -> tuple[int, ...]:
+        """Empty if there is no such tensor."""
+        return self.architecture.shapes.get(self.architecture.path(name) or "", ())
+
+    @property
+    def tied(self) -> bool:
+        """Whether the head is still the embedding table, with every LoRA merged."""
+        ends = [self.architecture.modules[f"decoder.{part}"] for part in ("head", "embed")]
+        tuned = any(
+            end in lora.updates or f"{end}.weight" in lora.whole for lora in self.loras for end in ends
+        )
+        return not tuned and self.base[f"{ends[0]}.weight"] is self.base[f"{ends[1]}.weight"]
+
     def tensor(self, name: str) -> Floats:
         """A tensor by its layer's name, such as `decoder.0.q.weight`, with the LoRA merged in."""
         return self.merged(self.architecture.path(name) or name, self.loras).numpy()

@@ -112,7 +112,7 @@ class Examiner:
         try:
             logits = model.prefill(ids, *model.encode(footage, gate))
             if letters:
-                text, prefix = model.generate(logits, _MAX_TOKENS)[0], ()
+                text, prefix = model.generate(logits, _MAX_TOKENS)[0], tuple[int, ...]()
             else:
                 text, prefix, logits = self._open_reply(logits, like)
         except CheckError as error:

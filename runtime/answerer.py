@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 
 import numpy as np
-from numpy.typing import NDArray
 
 from deixis.errors import InputError
 from deixis.runtime.backends.runner import Runner
@@ -16,7 +15,7 @@ from deixis.runtime.pixels import PixelRule
 from deixis.runtime.prompt import Ids, Prompter, Question, Slot, embed
 from deixis.runtime.sampling import SamplingRule
 from deixis.runtime.shots import Footage, Shot
-from deixis.runtime.types import Floats, Progress, quiet
+from deixis.runtime.types import Floats, Progress, Table, quiet
 
 
 class Answerer:
@@ -29,7 +28,7 @@ class Answerer:
         self,
         runner: Runner,
         prompter: Prompter,
-        table: NDArray[np.floating],
+        table: Table,
         pixels: PixelRule,
         sampling: SamplingRule,
         hands: HandRule,

@@ -32,7 +32,7 @@ def rescaled(box: Box, old: Size, new: Size) -> Box:
 
 def pixel_boxes(text: str, scale: int, size: Size) -> list[Box]:
     """Within the picture, and with their corners in order."""
-    boxes = []
+    boxes: list[Box] = []
     for box in find_boxes(text):
         left, top, right, bottom = rescaled(tuple(min(max(v, 0), scale) for v in box), (scale, scale), size)
         boxes.append((min(left, right), min(top, bottom), max(left, right), max(top, bottom)))

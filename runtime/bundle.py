@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
 from deixis.errors import InputError
+from deixis.runtime.llama.table import GgufTable
 from deixis.runtime.manifest import Manifest, read_manifest
 from deixis.runtime.prompt import Prompter
+from deixis.runtime.types import Table
 
 TOKENIZER = "tokenizer.json"
 EMBEDDINGS = "embeddings.npy"
@@ -19,6 +20,9 @@ VISION = "vision.onnx"
 VISION_CPU = "vision.cpu.onnx"
 ADAPTER = "adapter.onnx"
 DECODER = "decoder.onnx"
+LLM = "model.gguf"
+MMPROJ = "mmproj.gguf"
+GGUF_ADAPTER = "adapter.gguf"
 PALM = "palm.onnx"
 LANDMARKS = "landmarks.onnx"
 
@@ -37,9 +41,10 @@ class Bundle:
         tokenizer = self.path(TOKENIZER).read_text(encoding="utf-8")
         return Prompter(self.manifest.prompt, tokenizer, self.manifest.shape.tokens_per_frame)
 
-    def embeddings(self) -> NDArray[np.floating]:
+    def embeddings(self) -> Table:
         """Mapped, since a prompt reads only a few of its rows."""
-        return np.load(self.path(EMBEDDINGS), mmap_mode="r", allow_pickle=False)
+        rows, place = np.load(self.path(EMBEDDINGS), mmap_mode="r", allow_pickle=False), self.manifest.table
+        return rows if place is None else GgufTable(self.path(LLM), place, self.manifest.shape, rows)
 
     @property
     def digest(self) -> str:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from pydantic import TypeAdapter
 
 from deixis.runtime.prompt import Ids, Prompter, Question, Slot, embed
-from deixis.runtime.types import Floats, Settings
+from deixis.runtime.types import Floats, Settings, Table
 
 
 class Probe(Settings):
@@ -26,9 +26,7 @@ class Probe(Settings):
         slots = [Slot(time, hand is not None) for time, hand in enumerate(self.hands)]
         return prompter.build(Question(self.question, self.options), slots, len(slots))
 
-    def embeddings(
-        self, prompter: Prompter, table: NDArray[np.floating], visual: Floats, hands: Floats
-    ) -> Floats:
+    def embeddings(self, prompter: Prompter, table: Table, visual: Floats, hands: Floats) -> Floats:
         seen = [hands[hand] for hand in self.hands if hand is not None]
         return embed(self.ids(prompter), table, [visual[picture] for picture in self.pictures], seen)
 

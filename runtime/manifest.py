@@ -18,7 +18,7 @@ MANIFEST = "manifest.json"
 FORMAT = "deixis-bundle"
 FORMAT_VERSION = 2
 
-Backend = Literal["onnx", "trt"]
+Backend = Literal["onnx", "trt", "gguf"]
 Precision = Literal["fp32", "fp16", "int8", "int4", "fp8"]
 FileName = Annotated[str, StringConstraints(pattern=r"^[a-z0-9][a-z0-9_.-]*$")]
 """A bundle is flat, so no name can leave it."""
@@ -77,10 +77,18 @@ class EngineOrigin(Settings):
     graph: str
 
 
+class TablePlace(Settings):
+    """Where a GGUF file holds the embedding table, and as which of ggml's types."""
+
+    type: str
+    offset: int = Field(ge=0)
+
+
 class Manifest(Settings):
     backend: Backend
     device: str | None
-    precision: Precision
+    precision: str
+    """A `Precision`, or one of llama.cpp's other type names."""
     family: str
     origins: dict[str, Origin]
     recipe: dict[str, str]
@@ -92,6 +100,7 @@ class Manifest(Settings):
     limits: Limits
     engines: dict[FileName, EngineOrigin]
     files: dict[FileName, FileRecord]
+    table: TablePlace | None = None
     choices: tuple[str, ...] = ()
     """What was taken where the checkpoint's configs disagree."""
 

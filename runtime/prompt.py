@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 
 from deixis.errors import InputError
 from deixis.runtime.layout import PromptLayout, clip_values, fill, frame_values
-from deixis.runtime.types import Floats
+from deixis.runtime.types import Floats, Table
 
 VISUAL = -1
 HAND = -2
@@ -134,7 +134,7 @@ class Prompter:
             yield [self._special[part]] if position % 2 else fill(part, **values)
 
 
-def embed(ids: Ids, table: NDArray[np.floating], visual: Sequence[Floats], hands: Sequence[Floats]) -> Floats:
+def embed(ids: Ids, table: Table, visual: Sequence[Floats], hands: Sequence[Floats]) -> Floats:
     """One row for each id, with the frames' tokens and the hand tokens in their places."""
     rows = table[np.maximum(ids, 0)].astype(np.float32)
     for marker, tokens in ((VISUAL, visual), (HAND, hands)):

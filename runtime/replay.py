@@ -73,7 +73,7 @@ def replay(bundle: Bundle, runner: Replayable, progress: Progress = quiet) -> Ve
     sequences = [
         [
             probe.embeddings(prompter, table, *tokens),
-            *table[list(probe.continuation), None].astype(np.float32),
+            *table[list(probe.continuation)][:, None].astype(np.float32),
         ]
         for tokens in ((golden.visual, golden.hands), (visual, hands))
         for probe in golden.probes

@@ -1,6 +1,7 @@
 """Array aliases, the base of stored settings, and the progress callback."""
 
 from collections.abc import Callable
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +13,15 @@ Picture = NDArray[np.uint8]
 
 Progress = Callable[[str, int, int], None]
 """Called with the name of a stage, the steps done and the steps in all."""
+
+
+class Table(Protocol):
+    """An embedding table: an array, or anything that gives its rows."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def __getitem__(self, ids: Any, /) -> NDArray[np.floating]: ...
 
 
 def quiet(stage: str, done: int, total: int) -> None:

@@ -33,9 +33,7 @@ class OnnxRunner(Runner):
             path = bundle.path(name)
             return cuda_session(path, threads, sample) if on_gpu else cpu_session(path, threads)
 
-        size = manifest.pixels.size
-        vision = VISION_CPU if not on_gpu and VISION_CPU in manifest.files else VISION
-        self._vision = load(vision, {"pixels": np.zeros((1, 3, size, size), np.float32)})
+        self._vision = vision_session(bundle, on_gpu, threads)
         if manifest.hands.adapter:
             self._adapter = load(ADAPTER, {"joints": np.zeros((1, JOINTS, 3), np.float32)})
         past = {name: np.zeros((1, *self._row), self._dtype) for name, _ in self._names}
@@ -70,6 +68,15 @@ class OnnxRunner(Runner):
         binding.synchronize_inputs()
         self._decoder.run_with_iobinding(binding)
         return binding.get_outputs()[0].numpy().copy()
+
+
+def vision_session(bundle: Bundle, on_gpu: bool, threads: int | None) -> ort.InferenceSession:
+    if on_gpu:
+        size = bundle.manifest.pixels.size
+        return cuda_session(
+            bundle.path(VISION), threads, {"pixels": np.zeros((1, 3, size, size), np.float32)}
+        )
+    return cpu_session(bundle.path(VISION_CPU if VISION_CPU in bundle.manifest.files else VISION), threads)
 
 
 def step_inputs(embeddings: Floats, past: int) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from typing import Literal, get_args
 
 from deixis.errors import InputError
+from deixis.runtime.backends.gguf import GgufRunner
 from deixis.runtime.backends.onnx import OnnxRunner
 from deixis.runtime.backends.runner import Runner
 from deixis.runtime.backends.tensorrt import TensorRtRunner
@@ -11,9 +12,9 @@ from deixis.runtime.replay import replay
 from deixis.runtime.types import Progress, quiet
 
 Provider = Literal["auto", "cpu", "cuda", "tensorrt"]
-"""`cpu` and `cuda` are ONNX Runtime's.
+"""`cpu` and `cuda` are llama.cpp's for a GGUF bundle, and else ONNX Runtime's.
 
-`auto` is TensorRT for a TensorRT bundle; for another it is CUDA if ONNX Runtime lists it, and the CPU if not.
+`auto` is TensorRT for a TensorRT bundle; for another it is the GPU if the runtime was built for one.
 A provider that fails is an error.
 """
 
@@ -39,4 +40,5 @@ def open_unchecked(bundle: Bundle, provider: Provider, threads: int | None, prog
         return TensorRtRunner(bundle, progress)
     if provider == "tensorrt":
         raise InputError(f"{bundle.folder} is not a TensorRT bundle. Export it with --backend trt.")
-    return OnnxRunner(bundle, provider, threads)
+    runner = GgufRunner if bundle.manifest.backend == "gguf" else OnnxRunner
+    return runner(bundle, provider, threads)

@@ -38,7 +38,7 @@ class Runner(ABC):
 
     def encode_hand(self, joints: Floats) -> Floats:
         """From 21 × 3 to one token."""
-        token = self._encode_hand(np.ascontiguousarray(joints[None], np.float32))
+        token = self._encode_hand(finite(np.ascontiguousarray(joints[None], np.float32), "keypoints"))
         return finite(token[0], "keypoint adapter")
 
     def append(self, embeddings: Floats) -> Floats:

@@ -234,17 +234,9 @@ def test_configs_that_disagree(cases, copy, deixis, tmp_path):
 
 
 @pytest.mark.parametrize("target", [{}, {"device": "jetson-thor"}], ids=["onnx", "trt"])
-def test_large_query_and_key_biases_in_fp16(clip, tmp_path, monkeypatch, target):
-    """Row 2 of the faults. They sit in a channel that turns slowly, and their product is over 1e5."""
-
-    def loud(model, randomize=families.randomize):
-        for name, bias in randomize(model).named_parameters():
-            if "language_model" in name and name.endswith(("q_proj.bias", "k_proj.bias")):
-                bias.view(-1, 32)[:, 15] = 400
-        return model
-
-    monkeypatch.setattr(families, "randomize", loud)
-    case = families.make("internvl-hf", tmp_path, rope_theta=1e9)
+def test_large_query_and_key_biases_in_fp16(clip, tmp_path, target):
+    """Row 2 of the faults. Their product is over 1e5."""
+    case = families.make("internvl-hf", tmp_path, key_bias=400, rope_theta=1e9)
     model = loaded(case, tmp_path, precision="fp16", **target)
     assert model.manifest.shape.cache_dtype == "float16"
     assert compare_case(model, case, clip, 8).kl < 1e-4

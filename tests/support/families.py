@@ -110,7 +110,8 @@ def hand_pieces(number, token, before="\n", after="\n"):
     return [] if token is None else [f"{before}Keypoint-{number}: ", (-2, [token]), after]
 
 
-def internvl_hf(folder, **llm):
+def internvl_hf(folder, key_bias=None, **llm):
+    """`key_bias` goes to one query and key channel of each head, which turns slowly."""
     names = {
         "start_image_token": "<img>",
         "end_image_token": "</img>",
@@ -124,6 +125,8 @@ def internvl_hf(folder, **llm):
         tie_word_embeddings=False,
     )
     model = randomize(hf.InternVLForConditionalGeneration(config))
+    for layer in model.model.language_model.layers if key_bias else ():
+        layer.self_attn.q_proj.bias[15::32] = layer.self_attn.k_proj.bias[15::32] = key_bias
     model.save_pretrained(folder / "model")
     real = {"size": {"height": 56, "width": 56}, "image_mean": IMAGENET[0], "image_std": IMAGENET[1]}
     video = hf.InternVLVideoProcessor(**real)

@@ -1,0 +1,119 @@
+"""Check the GGUF backend on a GPU machine that has CUDA, torch and a compiler, and no network.
+
+`pack` runs beforehand, where there is one. This file needs only the standard library.
+"""
+
+import argparse
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tarfile
+import time
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+ROOT = Path(__file__).resolve().parents[1]
+STEPS = ["build", "contract", "parity", "weights", "export", "time"]
+# What a common CUDA image with torch, ONNX Runtime, OpenCV and pytest lacks, or has too old.
+WHEELS = [
+    *("av", "gguf", "diskcache", "tomli", "tflite", "transformers", "peft", "huggingface-hub", "click"),
+    *("httpx2", "httpcore2", "truststore", "anyio", "idna", "h11"),
+    *("pydantic", "pydantic-core", "annotated-types", "typing-inspection", "typing-extensions"),
+]
+_BUILT = re.compile(
+    r"llama_cpp/|vendor/llama\.cpp/(CMakeLists\.txt|LICENSE|(cmake|include|licenses|src|vendor)/"
+    r"|tools/mtmd/.*\.(txt|h|cpp|inc)$|ggml/(?!src/ggml-(?!cpu/|cuda/)[^/]*/))"
+)
+
+
+def run(*words: object, **settings: object) -> None:
+    subprocess.run([str(word) for word in words], check=True, **settings)
+
+
+def pack(kit: Path, python: str) -> None:
+    """The wheels, at the versions installed here, and the parts of llama.cpp's source that get built."""
+    from importlib.metadata import version
+
+    download = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps"]
+    platforms = [f"--platform=manylinux_2_{minor}_x86_64" for minor in (17, 28)]
+    shutil.rmtree(kit / "wheels", ignore_errors=True)
+    wanted = [f"{name}=={version(name)}" for name in WHEELS]
+    run(
+        *download,
+        "--only-binary=:all:",
+        "--python-version",
+        python,
+        *platforms,
+        "--dest",
+        kit / "wheels",
+        *wanted,
+    )
+    with TemporaryDirectory() as scratch:
+        name = "llama-cpp-python"
+        run(*download, "--no-binary", name, "--dest", scratch, f"{name}=={version(name)}")
+        with (
+            tarfile.open(next(Path(scratch).iterdir())) as whole,
+            tarfile.open(kit / "source.tar.xz", "w:xz") as parts,
+        ):
+            for member in whole:
+                if member.isfile() and _BUILT.match(path := member.name.partition("/")[2]):
+                    content, member.name, member.pax_headers = whole.extractfile(member), path, {}
+                    parts.addfile(member, content)
+    print(f"{kit}: {sum(path.stat().st_size for path in kit.rglob('*.*')) / 2**20:.1f} MiB")
+
+
+def build(kit: Path, work: Path, cuda: bool) -> None:
+    """It goes on from where a kill left it."""
+    source, site = work / "source", work / "site"
+    if not (site / "deixis").exists():
+        with tarfile.open(kit / "source.tar.xz") as parts:
+            parts.extractall(source, filter="data")
+        install = ["pip", "install", "--quiet", "--no-index", "--no-deps", "--upgrade", "--target", site]
+        run(sys.executable, "-m", *install, *(kit / "wheels").iterdir())
+        (site / "deixis").symlink_to(ROOT)
+    off = [f"-DLLAMA_BUILD_{part}=OFF" for part in ("COMMON", "TESTS", "TOOLS", "EXAMPLES", "SERVER", "APP")]
+    on = ["-DLLAMA_BUILD_MTMD=ON", "-DBUILD_SHARED_LIBS=ON", "-DCMAKE_BUILD_TYPE=Release"]
+    gpu = [f"-DGGML_CUDA={'ON' if cuda else 'OFF'}", "-DCMAKE_CUDA_ARCHITECTURES=native"]
+    run("cmake", "-G", "Ninja", "-S", source / "vendor" / "llama.cpp", "-B", work / "llama", *off, *on, *gpu)
+    run("cmake", "--build", work / "llama", "--target", "llama", "mtmd")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("kit", type=Path)
+    parser.add_argument("steps", nargs="*", help=f"pack; or some of {', '.join(STEPS)}, by default all")
+    parser.add_argument("--work", type=Path, default=ROOT / "build" / "gpu-check", help="It needs 35 GB.")
+    parser.add_argument("--python", default="3.12", help="For pack: the version on the GPU machine.")
+    parser.add_argument("--rehearse", action="store_true", help="On the CPU, with a small model.")
+    args = parser.parse_args()
+    if args.steps == ["pack"]:
+        return pack(args.kit, args.python)
+    if unknown := set(args.steps) - set(STEPS):
+        parser.error(f"there is no step {min(unknown)}")
+    work = args.work.resolve()
+    paths = [work / "site", work / "source", ROOT / "tests", ROOT / "benchmarks"]
+    environment = os.environ | dict.fromkeys(
+        ("LLAMA_CPP_LIB_PATH", "MTMD_CPP_LIB"), str(work / "llama" / "bin")
+    )
+    environment |= {"PYTHONPATH": os.pathsep.join(map(str, paths)), "HF_HUB_OFFLINE": "1"}
+    for step in args.steps or STEPS:
+        started = time.monotonic()
+        if step == "build":
+            build(args.kit, work, cuda=not args.rehearse)
+        else:
+            run(
+                sys.executable,
+                "-m",
+                "gguf_check",
+                step,
+                work,
+                *["--rehearse"] * args.rehearse,
+                env=environment,
+            )
+        print(f"The step {step} took {time.monotonic() - started:.0f} s.", flush=True)
+
+
+if __name__ == "__main__":
+    main()
