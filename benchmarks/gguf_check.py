@@ -43,8 +43,8 @@ def check_parity(provider: str) -> bool:
         result = parity(folder / "bundle", questions, provider=provider)
     c = result.comparison
     report(
-        f"The tiny trained model in Q8_0, on {result.provider}: {c.verdict}, {c.accuracy_bundle:.1f}% against "
-        f"{c.accuracy_reference:.1f}% on {c.questions} questions, mean KL {c.kl_mean:.2g}."
+        f"The tiny trained model in Q8_0, on {result.provider}: {c.verdict}, {c.accuracy_bundle:.1f}% "
+        f"against {c.accuracy_reference:.1f}% on {c.questions} questions, mean KL {c.kl_mean:.2g}."
     )
     return c.verdict == "pass"
 
@@ -93,9 +93,9 @@ def time_both(work: Path, provider: str, frames: int) -> None:
     baseline = seconds(forward, runs)
     card = torch.cuda.get_device_name() if provider == "cuda" else "the CPU, as a rehearsal"
     report(
-        f"{len(tokens[0])} frames, {len(ids):,} tokens, F16 on {where}, on {card}: cold {ours:.2f} s, streamed "
-        f"{warm:.3f} s; transformers in bf16 {baseline:.2f} s. Cold takes {ours / baseline:.2f} times as long "
-        f"as transformers, and the aim is at most {TARGET}."
+        f"{len(tokens[0])} frames, {len(ids):,} tokens, F16 on {where}, on {card}: cold {ours:.2f} s, "
+        f"streamed {warm:.3f} s; transformers in bf16 {baseline:.2f} s. Cold takes {ours / baseline:.2f} "
+        f"times as long as transformers, and the aim is at most {TARGET}."
     )
 
 

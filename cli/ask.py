@@ -23,7 +23,7 @@ def ask(
     tau: shared.Tau = None,
     drop: shared.Drop = "hand",
     fps: shared.Fps = None,
-    max_tokens: Annotated[int, Option(help="The longest open answer.")] = 128,
+    max_tokens: shared.MaxTokens = 128,
     draw: Annotated[Path | None, Option(metavar="OUT.png", help="Draw the answer's boxes.")] = None,
     provider: shared.Provider = "auto",
     threads: shared.Threads = None,

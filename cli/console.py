@@ -12,9 +12,9 @@ from typing import Any
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def say(text: str = "") -> None:
+def say(text: str = "", end: str = "\n") -> None:
     if os.environ.get("RANK", "0") == "0":  # Under `accelerate launch`, one process speaks for all.
-        print(_plain(text), flush=True)
+        print(_plain(text), end=end, flush=True)
 
 
 def tell(text: str) -> None:

@@ -10,22 +10,31 @@ from typing import NoReturn
 
 import typer
 
-from deixis.cli import ask, demo, devices, export, hands, parity, plan, synth, train, verify
+from deixis.cli import (
+    ask,
+    bench,
+    demo,
+    devices,
+    export,
+    hands,
+    parity,
+    plan,
+    serve,
+    stream,
+    synth,
+    train,
+    verify,
+)
 from deixis.cli.console import tell
 from deixis.cli.eval import evaluate
 from deixis.errors import CheckError, InputError
 
-_EXPORT_EXTRA = {
-    "torch",
-    "transformers",
-    "peft",
-    "accelerate",
-    "onnx",
-    "safetensors",
-    "huggingface_hub",
-    "filelock",
-    "tflite",
-    "ml_dtypes",
+_EXTRAS = {
+    **dict.fromkeys(
+        ("torch", "transformers", "peft", "accelerate", "safetensors", "huggingface_hub"), "export"
+    ),
+    **dict.fromkeys(("onnx", "filelock", "tflite", "ml_dtypes"), "export"),
+    **dict.fromkeys(("fastapi", "starlette", "uvicorn", "prometheus_client"), "serve"),
 }
 
 app = typer.Typer(
@@ -43,6 +52,9 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "verify": verify.verify,
     "ask": ask.ask,
     "hands": hands.hands,
+    "stream": stream.stream,
+    "serve": serve.serve,
+    "bench": bench.bench,
     "eval": evaluate,
     "parity": parity.parity,
     "synth": synth.synth,
@@ -53,9 +65,9 @@ for name, command in _COMMANDS.items():
 
 
 def main() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")
+    for output in (sys.stdout, sys.stderr):
+        if isinstance(output, io.TextIOWrapper):
+            output.reconfigure(errors="backslashreplace")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # So that clean-up runs.
@@ -70,9 +82,11 @@ def main() -> None:
             _fail("The disk is full. Free some space, and run the command again.", 2)
         _fail(f"{error}. Check the path and its permissions.", 2)
     except ModuleNotFoundError as error:
-        if (package := str(error.name).partition(".")[0]) not in _EXPORT_EXTRA:
+        if (package := str(error.name).partition(".")[0]) not in _EXTRAS:
             raise
-        _fail(f'This command needs {package}. In the deixis folder, run: pip install ".[export]"', 2)
+        _fail(
+            f'This command needs {package}. In the deixis folder, run: pip install ".[{_EXTRAS[package]}]"', 2
+        )
 
 
 def _fail(message: str, status: int) -> NoReturn:

@@ -42,3 +42,9 @@ Questions = Annotated[Path, Argument(help="A question file: JSON Lines, JSON or 
 Official = Annotated[
     bool, Option("--official", help="For HOI-QA: ask and score as its scripts do, quirks included.")
 ]
+MaxTokens = Annotated[int, Option(help="The longest open answer.")]
+Window = Annotated[int | None, Option(help="The most frames in the window. Default: the model's own number.")]
+Rate = Annotated[float, Option(help="The most frames a second that go to the model.")]
+OneCache = Annotated[
+    bool, Option("--one-cache", help="Save a second KV cache. Some questions then wait for a rebuild.")
+]

@@ -32,6 +32,7 @@ def parity(
     tau: shared.Tau = None,
     drop: shared.Drop = "hand",
     official: shared.Official = False,
+    stream: Annotated[bool, Option("--stream", help="Ask the bundle as a live session does.")] = False,
     provider: shared.Provider = "auto",
     as_json: shared.Json = False,
 ) -> None:
@@ -50,6 +51,7 @@ def parity(
             tau=tau,
             drop=drop,
             official=official,
+            stream=stream,
             provider=provider,
             report=report,
             progress=show,

@@ -30,7 +30,8 @@ def verify(
     else:
         show_verification(verification)
         if stored is not None:
-            scope = f"{stored.questions} questions at a tolerance of {stored.tolerance:g}"
+            kind = "live questions" if stored.stream else "questions"
+            scope = f"{stored.questions} {kind} at a tolerance of {stored.tolerance:g}"
             say(f"Parity: {stored.verdict}, on {scope}, measured on {stored.provider} on {stored.date}.")
     verification.require(f"On this machine, {bundle}", "Don't deploy it here; try a higher --precision.")
     if not as_json:

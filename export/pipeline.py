@@ -20,6 +20,7 @@ from deixis.export.trt_writer import check_graph, write_engines
 from deixis.models.reference import Reference
 from deixis.models.source import Source
 from deixis.models.tokenizer import read_tokenizer
+from deixis.runtime.answer import NO_ADAPTER
 from deixis.runtime.backends.gguf import GgufRunner
 from deixis.runtime.backends.onnx import OnnxRunner
 from deixis.runtime.bundle import GOLDEN, TOKENIZER, Bundle, sha256
@@ -33,7 +34,6 @@ from deixis.runtime.manifest import (
     read_manifest,
     write_manifest,
 )
-from deixis.runtime.model import NO_ADAPTER
 from deixis.runtime.replay import Verification, replay
 from deixis.runtime.tensorrt.library import RTX, open_library
 from deixis.runtime.types import Progress, quiet

@@ -22,6 +22,9 @@ class ReferenceRunner(Runner):
         self.reference = Reference(source, _SHARE * free, device)
         where = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
         self.provider = f"transformers in fp32 on {where}"
+        self._new_cache()
+
+    def _new_cache(self) -> None:
         self._cache = DynamicCache()
 
     def _encode_frame(self, pixels: Floats) -> Floats:

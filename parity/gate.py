@@ -47,6 +47,7 @@ def parity(
     tau: float | None = None,
     drop: Drop = "hand",
     official: bool = False,
+    stream: bool = False,
     provider: Provider = "auto",
     report: str | Path | None = None,
     progress: Progress = quiet,
@@ -54,6 +55,7 @@ def parity(
     """`reference` is read if it is there, and computed and saved if not. By default it lies in the cache.
 
     `model` and `adapter` say where the checkpoint is, if this machine didn't export the bundle.
+    With `stream`, the bundle gets its frames through a live window.
     """
     Gate(tau or 0, drop)
     if not (math.isfinite(tolerance) and 0 < tolerance <= 100):
@@ -64,7 +66,7 @@ def parity(
         raise InputError(f"--report and --reference both name {report}. Give each its own file.")
     loaded = load(bundle, provider=provider, progress=progress)
     protocol = Protocol(frames=loaded.sampling.with_frames(frames).frames, tau=tau, drop=drop)
-    ours = bundle_subject(loaded, protocol)
+    ours = bundle_subject(loaded, protocol, stream)
     scope = Scope(weights=ours.weights, questions=asked.digest, protocol=protocol)
     path = Path(reference or cache_folder() / "references" / f"{digest(scope.model_dump())[:24]}.npz")
     if not path.exists():
@@ -81,11 +83,15 @@ def parity(
         blame = find_blame(ours.examiner, asked, saved, comparison.prompts_differing > 0)
     if comparison.prompts_differing:
         notes.append(f"On {comparison.prompts_differing} questions, the two sides built different prompts.")
+    if stream and loaded.prompter.live() is not loaded.prompter:
+        notes.append(
+            "The live prompt leaves out the sentence about the whole clip, and the reference's has it."
+        )
     if loaded.manifest.backend == "trt" and loaded.runner.proof is None:
         notes.append("This verdict is for the graphs in ONNX Runtime. The TensorRT engines were not run.")
     details = {**asdict(comparison), "blame": blame and blame.part, **scope.model_dump(exclude={"questions"})}
     try:
-        store_verdict(loaded.bundle, loaded.runner.provider, asked.digest, details)
+        store_verdict(loaded.bundle, loaded.runner.provider, asked.digest, details | {"stream": stream})
     except OSError as error:
         notes.append(f"The verdict can't be stored with the bundle: {error.strerror}.")
     if report is not None:

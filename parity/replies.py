@@ -16,6 +16,8 @@ from deixis.runtime.answerer import Answerer
 from deixis.runtime.bundle import digest
 from deixis.runtime.hands.gate import Drop, Gate
 from deixis.runtime.hands.hand import Hand, HandSource
+from deixis.runtime.live.window import Window
+from deixis.runtime.prompt import Question
 from deixis.runtime.scores import log_softmax
 from deixis.runtime.shots import Footage, Shot
 from deixis.runtime.types import Floats, Settings
@@ -69,6 +71,8 @@ class Examiner:
     answerer: Answerer
     protocol: Protocol
     estimator: Callable[[], HandSource | None]
+    stream: bool = False
+    """Whether the frames go through a live window, with its prompt."""
 
     @property
     def gate(self) -> Gate:
@@ -110,9 +114,11 @@ class Examiner:
             "frames": [_seen(shot.index, shot.hand) for shot in footage.shots],
         }
         try:
-            logits = model.prefill(ids, *model.encode(footage, gate))
+            visual, hands = model.encode(footage, gate)
+            live = self.stream and visual
+            logits = self._streamed(footage, visual, question) if live else model.prefill(ids, visual, hands)
             if letters:
-                text, prefix = model.generate(logits, _MAX_TOKENS)[0], tuple[int, ...]()
+                text, prefix = model.generate(logits, _MAX_TOKENS).answer, tuple[int, ...]()
             else:
                 text, prefix, logits = self._open_reply(logits, like)
         except CheckError as error:
@@ -127,6 +133,14 @@ class Examiner:
             log_probs=log_softmax(logits)[kept].tolist(),
             prefix=prefix,
         )
+
+    def _streamed(self, footage: Footage, visual: Sequence[Floats], question: Question) -> Floats:
+        window, shots = Window(self.answerer, len(visual), self.gate), footage.shots
+        for shot, tokens in zip((s for s in shots if self.gate.keeps_picture(s.hand)), visual, strict=True):
+            window.add(shot, tokens)
+            while window.work():
+                pass
+        return window.prefill(question)[0]
 
     def _open_reply(self, logits: Floats, like: Reply | None) -> tuple[str, tuple[int, ...], Floats]:
         """Every box starts with the same brace, so the first token would compare nothing."""

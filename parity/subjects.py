@@ -30,7 +30,7 @@ class Subject:
             self.examiner.answerer.prompter = self.examiner.answerer.prompter.official()
 
 
-def bundle_subject(model: Model, protocol: Protocol) -> Subject:
+def bundle_subject(model: Model, protocol: Protocol, stream: bool = False) -> Subject:
     def estimator() -> HandSource:
         if model.manifest.hands.estimator is None:
             raise InputError(
@@ -39,9 +39,9 @@ def bundle_subject(model: Model, protocol: Protocol) -> Subject:
             )
         return model.estimator
 
-    identity = digest(model.bundle.digest, model.runner.provider)
+    identity = digest(model.bundle.digest, model.runner.provider, stream)
     return Subject(
-        Examiner(model, protocol, estimator), identity, weights_digest(model.manifest.origins), Team()
+        Examiner(model, protocol, estimator, stream), identity, weights_digest(model.manifest.origins), Team()
     )
 
 

@@ -1,6 +1,17 @@
 """What `ask` returns."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+
+from deixis.errors import InputError
+
+OnText = Callable[[str], None]
+"""Gets an answer piece by piece."""
+
+MAX_TOKENS = 128
+NO_ADAPTER = "This bundle has no keypoint adapter, so the model doesn't see gestures."
+NO_HAND_SOURCE = "This bundle has no hand estimator and no keypoints were given, so the model saw no gesture."
+CUT_SHORT = "The answer is cut short, by --max-tokens or the end of the context."
 
 
 @dataclass(frozen=True)
@@ -15,13 +26,18 @@ class FrameReport:
 
 
 @dataclass(frozen=True)
-class Answer:
+class Words:
     """`letter` and `option_probs` are for multiple choice; `option_probs` sums to 1 over the options."""
 
     answer: str
     letter: str | None
     option_probs: list[float]
     truncated: bool
+    tokens: int
+
+
+@dataclass(frozen=True)
+class Answer(Words):
     provider: str
     seconds: float
     prompt_tokens: int
@@ -29,3 +45,18 @@ class Answer:
     notes: list[str]
     boxes: list[list[int]]
     """Those in the answer, as left, top, right and bottom in the upright picture's pixels."""
+
+
+@dataclass(frozen=True)
+class LiveAnswer(Answer):
+    """Its seconds count from the call of `ask`."""
+
+    first_token_seconds: float
+    age: float
+    """Seconds since the newest of its frames arrived."""
+    stale: bool
+
+
+def check_max_tokens(max_tokens: int) -> None:
+    if max_tokens < 1:
+        raise InputError(f"--max-tokens must be at least 1, not {max_tokens}.")

@@ -2,18 +2,20 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from itertools import islice
 
 import numpy as np
 
 from deixis.errors import InputError
+from deixis.runtime.answer import FrameReport, OnText, Words
 from deixis.runtime.backends.runner import Runner
 from deixis.runtime.boxes import pixel_boxes
 from deixis.runtime.hands.gate import Gate
+from deixis.runtime.lane import Lane
 from deixis.runtime.manifest import HandRule
 from deixis.runtime.pixels import PixelRule
 from deixis.runtime.prompt import Ids, Prompter, Question, Slot, embed
 from deixis.runtime.sampling import SamplingRule
+from deixis.runtime.scores import log_softmax
 from deixis.runtime.shots import Footage, Shot
 from deixis.runtime.types import Floats, Progress, Table, quiet
 
@@ -35,10 +37,16 @@ class Answerer:
     ) -> None:
         self.runner, self.prompter, self.table = runner, prompter, table
         self.pixels, self.sampling, self.hands = pixels, sampling, hands
+        self.lanes = [Lane(runner)]
+        """For live windows, which may add a second."""
         self.forget()
 
     def forget(self) -> None:
         self._encoded: dict[bytes, Floats] = {}
+        self.release()
+
+    def release(self) -> None:
+        """Called by whatever else is about to use the runner's cache."""
         self._prefilled = np.empty((0, self.table.shape[1]), np.float32)
 
     def has_token(self, shot: Shot, gate: Gate) -> bool:
@@ -69,6 +77,7 @@ class Answerer:
         rows = embed(ids, self.table, visual, hands)
         most = min(len(rows) - 1, len(self._prefilled), self.runner.length)
         shared = int(np.argmin([*(rows[:most] == self._prefilled[:most]).all(1), False]))
+        self.lanes[0].forget()
         self.runner.truncate(shared)
         self._prefilled = rows  # Should `append` fail, the runner's length tells how much of it is there.
         return self.runner.append(rows[shared:])
@@ -77,18 +86,49 @@ class Answerer:
         """The scores of the answer's first token."""
         return self.prefill(self.prompt(footage, question, gate), *self.encode(footage, gate))
 
-    def decode(self, logits: Floats) -> Iterator[Floats]:
+    def decode(self, logits: Floats, runner: Runner | None = None) -> Iterator[Floats]:
         """The scores of each token of the greedy answer. It ends on a stop token or a full context."""
+        runner = runner or self.runner
         yield logits
         while (token := int(logits.argmax())) not in self.prompter.layout.stop_ids:
-            if self.runner.length == self.runner.shape.context:
+            if runner.length == runner.shape.context:
                 return
-            yield (logits := self.runner.append(self.table[[token]]))
+            yield (logits := runner.append(self.table[[token]]))
 
-    def generate(self, logits: Floats, max_tokens: int) -> tuple[str, bool]:
-        """Also tells whether a limit ended the answer before the model did."""
-        *tokens, last = (int(step.argmax()) for step in islice(self.decode(logits), max_tokens + 1))
-        return self.prompter.decode(tokens).strip(), last not in self.prompter.layout.stop_ids
+    def generate(
+        self, logits: Floats, max_tokens: int, runner: Runner | None = None, on_text: OnText | None = None
+    ) -> Words:
+        """`on_text` is called at each token with what is new, which is nothing within a character."""
+        tokens, sent = list[int](), ""
+        for step in self.decode(logits, runner):
+            stopped = (token := int(step.argmax())) in self.prompter.layout.stop_ids
+            if stopped or len(tokens) == max_tokens:
+                break
+            tokens.append(token)
+            if on_text is not None:
+                whole = self.prompter.decode(tokens).rstrip("\ufffd").strip()
+                on_text(new := whole[len(sent) :] if whole.startswith(sent) else "")
+                sent += new
+        text = self.prompter.decode(tokens).strip()
+        if on_text is not None:
+            on_text(text[len(sent) :])
+        return Words(text, None, [], not stopped, len(tokens))
+
+    def respond(
+        self, question: Question, logits: Floats, max_tokens: int, runner: Runner, on_text: OnText | None
+    ) -> Words:
+        if not question.options:
+            return self.generate(logits, max_tokens, runner, on_text)
+        probs = np.exp(log_softmax(logits[self.prompter.letter_ids(question)]))
+        best = int(probs.argmax())
+        if on_text is not None:
+            on_text(question.options[best])
+        return Words(question.options[best], question.letters[best], probs.tolist(), False, 1)
+
+    def report(self, shot: Shot, gate: Gate) -> FrameReport:
+        confidence = None if shot.hand is None else shot.hand.confidence
+        token, picture = self.has_token(shot, gate), gate.keeps_picture(shot.hand)
+        return FrameReport(shot.index, shot.time, confidence, token, picture)
 
     def boxes(self, text: str, shot: Shot) -> list[list[int]]:
         scale = self.prompter.layout.box_scale

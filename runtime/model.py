@@ -1,14 +1,21 @@
 """A loaded bundle that answers questions about clips."""
 
+import os
 import time
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
-import numpy as np
-
 from deixis.errors import InputError
-from deixis.runtime.answer import Answer, FrameReport
+from deixis.runtime.answer import (
+    CUT_SHORT,
+    MAX_TOKENS,
+    NO_ADAPTER,
+    NO_HAND_SOURCE,
+    Answer,
+    OnText,
+    check_max_tokens,
+)
 from deixis.runtime.answerer import Answerer
 from deixis.runtime.backends.registry import Provider, open_runner
 from deixis.runtime.backends.runner import Runner
@@ -18,14 +25,12 @@ from deixis.runtime.hands.estimator import Estimator, bundled_estimator
 from deixis.runtime.hands.gate import Drop, Gate
 from deixis.runtime.hands.hand import HandSource
 from deixis.runtime.hands.keypoints import KeypointFile, read_keypoints
+from deixis.runtime.live.worker import Worker
+from deixis.runtime.media.clip import Clip
 from deixis.runtime.media.opening import open_clip
 from deixis.runtime.prompt import Question, Slot
-from deixis.runtime.scores import log_softmax
-from deixis.runtime.shots import Shot, read_footage
+from deixis.runtime.shots import read_footage
 from deixis.runtime.types import Progress, quiet
-
-NO_ADAPTER = "This bundle has no keypoint adapter, so the model doesn't see gestures."
-NO_HAND_SOURCE = "This bundle has no hand estimator and no keypoints were given, so the model saw no gesture."
 
 
 def load(
@@ -38,22 +43,23 @@ def load(
 
 
 class Model(Answerer):
-    """Holds one KV cache, so it answers one question at a time."""
+    """It answers one question at a time. Calls from several threads take turns."""
 
     def __init__(self, bundle: Bundle, runner: Runner, threads: int | None = None) -> None:
         manifest = bundle.manifest
         super().__init__(
             runner, bundle.prompter(), bundle.embeddings(), manifest.pixels, manifest.sampling, manifest.hands
         )
-        self.bundle, self.manifest, self._threads = bundle, manifest, threads
+        self.bundle, self.manifest, self.threads = bundle, manifest, threads
+        self.worker = Worker(runner)
 
     @cached_property
     def estimator(self) -> Estimator:
-        return bundled_estimator(self.bundle, self._threads, self.runner.hand_network)
+        return bundled_estimator(self.bundle, self.threads, self.runner.hand_network)
 
     def ask(
         self,
-        video: str | Path,
+        video: str | Path | Clip,
         question: str,
         options: Sequence[str] = (),
         *,
@@ -62,8 +68,9 @@ class Model(Answerer):
         tau: float | None = None,
         drop: Drop = "hand",
         fps: float | None = None,
-        max_tokens: int = 128,
+        max_tokens: int = MAX_TOKENS,
         draw: str | Path | None = None,
+        on_text: OnText | None = None,
         progress: Progress = quiet,
     ) -> Answer:
         """Hands come from `keypoints`, a file or your own source, or else from the built-in estimator.
@@ -74,9 +81,11 @@ class Model(Answerer):
         rule = self.hands
         asked = Question(question, tuple(options))
         gate = Gate(rule.tau if tau is None else tau, drop)
-        if max_tokens < 1:
-            raise InputError(f"--max-tokens must be at least 1, not {max_tokens}.")
-        sampling, clip = self.sampling.with_frames(frames), open_clip(video, fps)
+        check_max_tokens(max_tokens)
+        sampling, clip = (
+            self.sampling.with_frames(frames),
+            open_clip(video, fps) if isinstance(video, str | os.PathLike) else video,
+        )
         if draw is not None:
             if self.prompter.layout.box_scale is None:
                 raise InputError("--draw is for a model that answers with boxes, such as VLM4HOI.")
@@ -85,41 +94,32 @@ class Model(Answerer):
         fewest = min(sampling.frames, clip.expected_frames) if drop == "hand" else 1
         self.check_fits(self.prompter.build(asked, [Slot(0, False)] * fewest, 0), fewest)
 
-        source = self._hand_source(keypoints, gate)
-        footage = read_footage(clip, sampling, self.pixels, source, progress)
-        if not any(gate.keeps_picture(shot.hand) for shot in footage.shots):
-            raise InputError(
-                f"--drop frame left nothing: no sampled frame has a hand at τ = {gate.tau:g}. "
-                "Use --drop hand, or a lower --tau."
-            )
-        self.forget()
-        ids, tokens = self.prompt(footage, asked, gate), self.encode(footage, gate, progress)
-        progress("Answering", 0, 1)
-        logits = self.prefill(ids, *tokens)
-        if asked.options:
-            probs = np.exp(log_softmax(logits[self.prompter.letter_ids(asked)]))
-            best = int(probs.argmax())
-            text, letter, truncated = asked.options[best], asked.letters[best], False
-        else:
-            probs, letter = np.empty(0), None
-            text, truncated = self.generate(logits, max_tokens)
+        with self.worker.turn():
+            source = self._hand_source(keypoints, gate)
+            footage = read_footage(clip, sampling, self.pixels, source, progress)
+            if not any(gate.keeps_picture(shot.hand) for shot in footage.shots):
+                raise InputError(
+                    f"--drop frame left nothing: no sampled frame has a hand at τ = {gate.tau:g}. "
+                    "Use --drop hand, or a lower --tau."
+                )
+            self.forget()
+            ids, tokens = self.prompt(footage, asked, gate), self.encode(footage, gate, progress)
+            progress("Answering", 0, 1)
+            words = self.respond(asked, self.prefill(ids, *tokens), max_tokens, self.runner, on_text)
+            self.forget()
         notes = [NO_ADAPTER] if not rule.adapter else [NO_HAND_SOURCE] if source is None else []
-        if truncated:
-            notes.append("The answer is cut short, by --max-tokens or the end of the context.")
+        notes += [CUT_SHORT] * words.truncated
         last = next(shot for shot in reversed(footage.shots) if gate.keeps_picture(shot.hand))
-        boxes = self.boxes(text, last)
+        boxes = self.boxes(words.answer, last)
         if draw is not None:
             draw_boxes(next(f.picture for f in clip.frames() if f.index == last.index), boxes, Path(draw))
             notes += ["The answer holds no box, so none was drawn."] * (not boxes)
         return Answer(
-            answer=text,
-            letter=letter,
-            option_probs=probs.tolist(),
-            truncated=truncated,
+            **vars(words),
             provider=self.runner.provider,
             seconds=time.perf_counter() - started,
             prompt_tokens=len(ids),
-            frames=[self._report(shot, gate) for shot in footage.shots],
+            frames=[self.report(shot, gate) for shot in footage.shots],
             notes=notes,
             boxes=boxes,
         )
@@ -133,8 +133,3 @@ class Model(Answerer):
         if keypoints is not None:
             return keypoints
         return self.estimator if gate.drop == "frame" or (rule.adapter and rule.estimator) else None
-
-    def _report(self, shot: Shot, gate: Gate) -> FrameReport:
-        confidence = None if shot.hand is None else shot.hand.confidence
-        token, picture = self.has_token(shot, gate), gate.keeps_picture(shot.hand)
-        return FrameReport(shot.index, shot.time, confidence, token, picture)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from deixis.errors import InputError
-from deixis.runtime.layout import PromptLayout, clip_values, fill, frame_values
+from deixis.runtime.layout import PLACEHOLDER, PromptLayout, clip_values, fill, frame_values
 from deixis.runtime.types import Floats, Table
 
 VISUAL = -1
@@ -85,8 +85,20 @@ class Prompter:
 
     def official(self) -> "Prompter":
         """With the prompt of the model's official evaluation, where that is not its training's."""
-        other, changes = copy(self), {str(key): text for key, text in self.layout.official.items()}
-        other.layout = self.layout.model_copy(update=changes)
+        return self._changed(**{str(key): text for key, text in self.layout.official.items()})
+
+    def live(self) -> "Prompter":
+        """Without an intro that tells of the whole clip, if that would keep frames from being prefilled."""
+        layout = self.layout
+        return (
+            self._changed(intro="")
+            if PLACEHOLDER.search(layout.intro) and not layout.question_first
+            else self
+        )
+
+    def _changed(self, **texts: str) -> "Prompter":
+        other = copy(self)
+        other.layout = self.layout.model_copy(update=texts)
         return other
 
     def letter_ids(self, question: Question) -> list[int]:

@@ -22,6 +22,7 @@ class StoredVerdict(BaseModel):
     verdict: str
     questions: int
     tolerance: float
+    stream: bool = False
 
 
 def store_verdict(bundle: Bundle, provider: str, questions: str, details: dict[str, Any]) -> None:

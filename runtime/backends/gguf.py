@@ -54,6 +54,9 @@ class GgufRunner(Runner):
             self.proof = cache_folder() / "engines" / f"{key[:24]}.passed"
             self.proof.parent.mkdir(parents=True, exist_ok=True)
 
+    def _new_cache(self) -> None:
+        self._decoder = self._decoder.twin()
+
     def _encode_frame(self, pixels: Floats) -> Floats:
         return self._vision(pixels)
 

@@ -1,16 +1,20 @@
 """The ONNX Runtime runner, for the CPU and CUDA providers."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import onnxruntime as ort
 
 from deixis.errors import InputError, first_line
-from deixis.runtime.backends.runner import Runner, cache_names, causal_mask
+from deixis.runtime.backends.runner import Interrupted, Runner, cache_names, causal_mask
 from deixis.runtime.backends.sessions import CPU, CUDA, cpu_session, cuda_listed, cuda_session
 from deixis.runtime.bundle import ADAPTER, DECODER, VISION, VISION_CPU, Bundle
 from deixis.runtime.hands.hand import JOINTS
 from deixis.runtime.types import Floats
+
+_FATAL = 4
 
 
 class OnnxRunner(Runner):
@@ -38,6 +42,23 @@ class OnnxRunner(Runner):
             self._adapter = load(ADAPTER, {"joints": np.zeros((1, JOINTS, 3), np.float32)})
         past = {name: np.zeros((1, *self._row), self._dtype) for name, _ in self._names}
         self._decoder = load(DECODER, {**past, **step_inputs(np.zeros((2, self.shape.width), np.float32), 1)})
+        self._running = ort.RunOptions()
+        self._running.log_severity_level = _FATAL  # An interruption is no error to print.
+        self._new_cache()
+
+    def interrupt(self, on: bool) -> None:
+        self._running.terminate = on
+
+    @contextmanager
+    def _interruptible(self) -> Iterator[ort.RunOptions]:
+        try:
+            yield self._running
+        except Exception as error:  # ONNX Runtime's exceptions share no narrower base.
+            if self._running.terminate:
+                raise Interrupted from error
+            raise
+
+    def _new_cache(self) -> None:
         try:
             rows = (self.shape.context, *self._row)
             allocate = ort.OrtValue.ortvalue_from_shape_and_type
@@ -49,7 +70,8 @@ class OnnxRunner(Runner):
             ) from error
 
     def _encode_frame(self, pixels: Floats) -> Floats:
-        return self._vision.run(None, {"pixels": pixels})[0]
+        with self._interruptible() as options:
+            return self._vision.run(None, {"pixels": pixels}, options)[0]
 
     def _encode_hand(self, joints: Floats) -> Floats:
         return self._adapter.run(None, {"joints": joints})[0]
@@ -66,7 +88,8 @@ class OnnxRunner(Runner):
             binding.bind_input(past_name, *place, (past, *self._row), buffer.data_ptr())
             binding.bind_output(new_name, *place, (len(embeddings), *self._row), buffer.data_ptr() + offset)
         binding.synchronize_inputs()
-        self._decoder.run_with_iobinding(binding)
+        with self._interruptible() as options:
+            self._decoder.run_with_iobinding(binding, options)
         return binding.get_outputs()[0].numpy().copy()
 
 

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from copy import copy
 from pathlib import Path
 
 import numpy as np
@@ -16,8 +17,12 @@ Steps = list[Floats]
 """A prompt's embeddings, and then those of each token that is fed back."""
 
 
+class Interrupted(Exception):
+    """Work was stopped, and nothing of it counts."""
+
+
 class Runner(ABC):
-    """Holds one sequence's KV cache. A backend writes the three hooks; the checks here are shared."""
+    """Holds one sequence's KV cache. A backend writes the four hooks; the checks here are shared."""
 
     provider: str
     """Where the model really runs."""
@@ -27,6 +32,7 @@ class Runner(ABC):
     def __init__(self, shape: Shape) -> None:
         self.shape = shape
         self._length = 0
+        self._first: Runner | None = None  # A twin keeps alive the runner that owns the weights.
 
     @property
     def length(self) -> int:
@@ -62,6 +68,16 @@ class Runner(ABC):
             raise ValueError(f"can't truncate {self._length} tokens to {length}")
         self._length = length
 
+    def twin(self) -> "Runner":
+        """Another, empty sequence on the same weights. The two must take turns."""
+        other = copy(self)
+        other._length, other._first = 0, self
+        other._new_cache()
+        return other
+
+    def interrupt(self, on: bool) -> None:  # noqa: B027
+        """From any thread. While it is on, a backend that can stop early raises `Interrupted`."""
+
     def run_all(self, sequences: Sequence[Steps], progress: Progress) -> Floats:
         """The logits after every step of every sequence. It leaves the cache empty."""
         rows = []
@@ -75,6 +91,9 @@ class Runner(ABC):
     def hand_network(self, bundle: Bundle, graph: str, threads: int | None) -> Network:
         """One of the estimator's two models."""
         return bundled_network(bundle, graph, threads)
+
+    @abstractmethod
+    def _new_cache(self) -> None: ...
 
     @abstractmethod
     def _encode_frame(self, pixels: Floats) -> Floats: ...

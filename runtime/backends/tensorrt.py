@@ -29,8 +29,8 @@ class TensorRtRunner(Runner):
     """
 
     def __init__(self, bundle: Bundle, progress: Progress) -> None:
-        manifest, shape = bundle.manifest, bundle.manifest.shape
-        super().__init__(shape)
+        manifest = bundle.manifest
+        super().__init__(manifest.shape)
         try:  # First, because TensorRT can crash when it loads an engine without a GPU.
             driver = Driver()
         except NoGpuError as error:
@@ -50,8 +50,13 @@ class TensorRtRunner(Runner):
 
         self._host = host = Host(driver, library)
         self._close = weakref.finalize(self, host.stream.close)
-        decoder = host.load(files.pop(DECODER).path)
+        self._decoder = host.load(files.pop(DECODER).path)
         self._encoders = {graph: Execution(host, host.load(file.path)) for graph, file in files.items()}
+        self._new_cache()
+
+    def _new_cache(self) -> None:
+        host, shape, decoder = self._host, self.shape, self._decoder
+        host.stream.enter()
         names = cache_names(shape.layers)
         self._row = shape.kv_heads * shape.head_size * np.dtype(shape.cache_dtype).itemsize
         self._cache, self._fresh = (self._rows(len(names), n) for n in (padded(shape.context), shape.chunk))

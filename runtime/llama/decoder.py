@@ -5,6 +5,7 @@ import os
 import re
 from collections import Counter
 from contextlib import ExitStack
+from copy import copy
 from pathlib import Path
 
 import numpy as np
@@ -30,7 +31,16 @@ class Decoder:
             raise InputError(f"llama.cpp can't load {path}: {log.reason}. Check it with `deixis plan`.")
         owner.callback(api.llama_model_free, self.model)
         self.devices = Counter(dict(re.findall(r"layer +(\d+) assigned to device (\w+)", log.text)).values())
+        self._place = on_gpu, threads, owner
+        self._open()
 
+    def twin(self) -> "Decoder":
+        other = copy(self)
+        other._open()
+        return other
+
+    def _open(self) -> None:
+        api, shape, (on_gpu, threads, owner) = self._api, self._shape, self._place
         settings, half = api.llama_context_default_params(), shape.cache_dtype == "float16"
         settings.n_ctx, settings.n_batch, settings.n_ubatch = shape.context, shape.chunk, shape.chunk
         settings.n_threads = settings.n_threads_batch = threads

@@ -37,8 +37,8 @@ class Clip(Protocol):
     def frames(self) -> Iterator[Frame]: ...
 
 
-def check_size(path: Path, width: int, height: int) -> None:
-    if width * height > MAX_PIXELS:
+def check_size(name: object, width: int, height: int, most: int = MAX_PIXELS) -> None:
+    if width * height > most:
         raise InputError(
-            f"{path} is {width}×{height}, over the limit of {MAX_PIXELS // 10**6} megapixels. Scale it down."
+            f"{name} is {width}×{height}, over the limit of {most // 10**6} megapixels. Scale it down."
         )

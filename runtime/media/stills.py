@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 from PIL import Image, ImageOps
 
 from deixis.errors import InputError, first_line
-from deixis.runtime.media.clip import Frame, check_size
+from deixis.runtime.media.clip import MAX_PIXELS, Frame, check_size
 from deixis.runtime.types import Picture
 
 SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".avif", ".ppm", ".pgm"}
@@ -42,9 +43,9 @@ def is_photo(path: Path) -> bool:
         return image.format in ("MPO", "TIFF") or not getattr(image, "is_animated", False)
 
 
-def read_photo(path: Path) -> Picture:
+def read_photo(path: Path | BinaryIO, max_pixels: int = MAX_PIXELS) -> Picture:
     """Turned by its EXIF tag, and laid on white where it is transparent."""
-    with _opened(path) as stored:
+    with _opened(path, max_pixels) as stored:
         image = ImageOps.exif_transpose(stored)
         if image.mode.startswith("I"):  # Pillow's own conversion clips 16 bits instead of scaling them.
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
@@ -54,18 +55,19 @@ def read_photo(path: Path) -> Picture:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
+def _opened(path: Path | BinaryIO, max_pixels: int = MAX_PIXELS) -> Iterator[Image.Image]:
+    name = path if isinstance(path, Path) else "that was sent"
     Image.init()
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", Image.DecompressionBombWarning)
-            image = Image.open(path, formats=[name for name in _FORMATS if name in Image.OPEN])
+            image = Image.open(path, formats=[each for each in _FORMATS if each in Image.OPEN])
         with image:
-            check_size(path, *image.size)
+            check_size(f"The picture {name}", *image.size, max_pixels)
             yield image
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise InputError(
-            f"Can't read the picture {path}: {first_line(error)}. Copy it again, or save it as JPEG or PNG."
+            f"Can't read the picture {name}: {first_line(error)}. Copy it again, or save it as JPEG or PNG."
         ) from error
 
 

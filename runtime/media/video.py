@@ -16,7 +16,7 @@ from av.video.reformatter import VideoReformatter
 from numpy.typing import NDArray
 
 from deixis.errors import InputError
-from deixis.runtime.media.clip import Frame, check_size
+from deixis.runtime.media.clip import MAX_PIXELS, Frame, check_size
 from deixis.runtime.types import Picture
 
 # FFmpeg also "plays" text files, and playlists that name other files.
@@ -28,8 +28,11 @@ _TS_PACKETS = (188, 192, 204)
 class Video:
     timed = True
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, max_pixels: int = MAX_PIXELS, formats: str | None = None) -> None:
+        """`formats` lists the only containers that FFmpeg may try, split by commas."""
+        self.path, self._max_pixels = path, max_pixels
+        self._options = {"protocol_whitelist": "file", "pattern_type": "none"}
+        self._options |= {"format_whitelist": formats} if formats else {}
         with self._opened() as (container, stream):
             self.expected_frames = self._survey(container, stream)
 
@@ -45,7 +48,9 @@ class Video:
             for index, decoded in enumerate(container.decode(stream)):
                 if decoded.is_corrupt:
                     raise self._damaged(f"frame {index} is broken")
-                check_size(self.path, round(decoded.width * max(float(aspect), 1)), decoded.height)
+                check_size(
+                    self.path, round(decoded.width * max(float(aspect), 1)), decoded.height, self._max_pixels
+                )
                 expected = time + gap
                 if decoded.pts is None or not stream.time_base:
                     time = expected
@@ -63,8 +68,9 @@ class Video:
     @contextmanager
     def _opened(self) -> Iterator[tuple[InputContainer, av.VideoStream]]:
         try:
-            options = {"protocol_whitelist": "file", "pattern_type": "none"}
-            with av.open(str(self.path.resolve()), options=options, metadata_errors="ignore") as container:
+            with av.open(
+                str(self.path.resolve()), options=self._options, metadata_errors="ignore"
+            ) as container:
                 if container.format.name in _NOT_VIDEO:
                     raise InputError(f"{self.path} is not a video. Name a video, a photo or a folder.")
                 videos = [s for s in container.streams.video if not s.disposition & Disposition.attached_pic]
@@ -73,7 +79,7 @@ class Video:
                     raise InputError(f"{self.path} holds {what}. Name a file with a video track.")
                 if videos[0].codec_context is None:
                     raise InputError(f"There is no decoder for {self.path}. Convert it to H.264.")
-                check_size(self.path, videos[0].width, videos[0].height)
+                check_size(self.path, videos[0].width, videos[0].height, self._max_pixels)
                 yield container, videos[0]
         except av.FFmpegError as error:
             raise self._damaged(str(error.strerror).lower()) from error

@@ -245,3 +245,10 @@ def test_without_keypoints_both_sides_get_the_estimators_hands(
         deixis("eval", checkpoint, questions, "--adapter", adapter, "--tau", tau, "-o", tmp_path / "replies")
         scores.append(json.loads((tmp_path / "replies").read_text())["option_probs"])
     assert scores[0] != scores[1]
+
+
+def test_stream_measures_what_the_live_prompt_costs(bundle, sound, few, copy):
+    """The trained model has no sentence about the whole clip to lose, and the random one has."""
+    same, other = (parity(copy(each), few, stream=True) for each in (sound, bundle))
+    assert same.comparison.kl_mean == pytest.approx(parity(sound, few).comparison.kl_mean, rel=0.5)
+    assert not same.notes and "live prompt" in other.notes[0] and other.comparison.kl_mean > 1e-4

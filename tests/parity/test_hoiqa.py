@@ -119,7 +119,7 @@ def saying(monkeypatch):
     """A random model writes no boxes, so this scripts its reply."""
 
     def script(text):
-        def decode(self, logits):
+        def decode(self, logits, runner=None):
             yield from np.eye(len(logits), dtype=np.float32)[[*self.prompter.encode(text), 2]]
 
         monkeypatch.setattr(Answerer, "decode", decode)

@@ -10,10 +10,13 @@ from deixis.errors import InputError
 from deixis.export.pipeline import export
 from deixis.runtime.backends.registry import open_runner
 from deixis.runtime.bundle import open_bundle
+from deixis.runtime.live.session import Session
 from deixis.runtime.model import load
+from deixis.runtime.prompt import Question
 from support.clips import MEDIA, needs_media
 from support.compare import compare
 from support.contract import SAME, RunnerContract, rows
+from support.live import OPTIONS, fresh, push
 from support.oracle import divergence
 from support.stand_in_tensorrt import StandIn
 
@@ -107,3 +110,13 @@ def test_the_hand_models_run_on_the_gpu(machine, checkpoint, adapter, hand_model
     assert {"palm.onnx", "landmarks.onnx"} <= set(gpu.built) and frames[0].hand_token
     (expected,) = load(tmp_path / "bundle", provider="cpu").ask(*ask).frames
     assert frames[0].hand_confidence == pytest.approx(expected.hand_confidence, abs=1e-4)
+
+
+def test_a_live_session_slides_between_its_two_caches(machine, laptop):
+    machine()
+    with Session(load(laptop), frames=4) as session:
+        for index in range(9):
+            push(session, index)
+            answer = session.ask("What is this?", OPTIONS).result()
+        expected = fresh(load(laptop, provider="cpu"), answer, Question("What is this?", OPTIONS))
+        assert session.status().slides == 3 and answer.option_probs == pytest.approx(expected, abs=2e-3)

@@ -1,0 +1,1 @@
+"""Answer about a live stream."""

@@ -1,0 +1,250 @@
+"""Push frames, and ask at any time."""
+
+import math
+import time
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from deixis.errors import InputError
+from deixis.runtime.answer import (
+    CUT_SHORT,
+    MAX_TOKENS,
+    NO_ADAPTER,
+    NO_HAND_SOURCE,
+    FrameReport,
+    LiveAnswer,
+    OnText,
+    check_max_tokens,
+)
+from deixis.runtime.backends.runner import Interrupted
+from deixis.runtime.hands.estimator import bundled_estimator
+from deixis.runtime.hands.gate import Drop, Gate
+from deixis.runtime.hands.hand import Hand, HandSource
+from deixis.runtime.lane import Lane
+from deixis.runtime.live.intake import Arrival, Intake
+from deixis.runtime.live.window import Window
+from deixis.runtime.live.worker import Reply
+from deixis.runtime.media.clip import MAX_PIXELS, Frame
+from deixis.runtime.model import Model
+from deixis.runtime.prompt import Question
+from deixis.runtime.shots import take_shot
+from deixis.runtime.types import Picture
+
+RATE = 4.0
+STALE_AFTER = 3.0
+
+
+@dataclass(frozen=True)
+class Status:
+    """`untracked` frames came too fast for the hand tracker, and `dropped` samples too fast for the model."""
+
+    pushed: int
+    untracked: int
+    encoded: int
+    dropped: int
+    slides: int
+    frames: list[FrameReport]
+    hand: Hand | None
+    """In the newest tracked frame."""
+    age: float | None
+    stale: bool
+    seconds: dict[str, float]
+    """Spent so far in each stage."""
+
+
+class Session:
+    """`rate` is the most frames a second that go to the model, and `frames` the most in its window.
+
+    `one_cache` saves a second KV cache, and a question may then wait for the window to be rebuilt.
+    A model may have several sessions. It prefills ahead for the one that last asked.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        *,
+        frames: int | None = None,
+        rate: float = RATE,
+        tau: float | None = None,
+        drop: Drop = "hand",
+        tracker: HandSource | None = None,
+        stale_after: float = STALE_AFTER,
+        one_cache: bool = False,
+    ) -> None:
+        if not (0 < rate <= 1000 and stale_after > 0):
+            raise InputError(
+                f"--rate must be over 0 and up to 1000, and stale_after over 0: {rate}, {stale_after}."
+            )
+        self._model, self._stale_after = model, stale_after
+        self.gate = gate = Gate(model.hands.tau if tau is None else tau, drop)
+        self._window = Window(model, model.sampling.with_frames(frames).frames, gate)
+        self.size = self._window.size
+        if tracker is None and model.hands.estimator and (model.hands.adapter or drop == "frame"):
+            tracker = bundled_estimator(model.bundle, threads=1)  # On the CPU, beside the model.
+        self._had_hands = tracker is not None
+        self._intake = Intake(tracker, rate, gate.keeps_picture, partial(model.worker.wake, self), self._fail)
+        self._replies: weakref.WeakSet[Reply[LiveAnswer]] = weakref.WeakSet()
+        self._error: Exception | None = None
+        self._pushed = self._encoded = self._epoch = self._window_epoch = 0
+        self._last_time, self._seconds = -math.inf, {"vision": 0.0, "prefill": 0.0}
+        if self._window.wants_two_lanes and not one_cache and len(model.lanes) == 1:
+            with model.worker.turn():
+                model.lanes[1:] = [Lane(model.runner.twin())]
+
+    @property
+    def sound(self) -> bool:
+        """False once it is closed, or has failed."""
+        return self._error is None
+
+    def __enter__(self) -> "Session":
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self.close()
+
+    def push(
+        self, picture: Picture, timestamp: float | None = None, hands: Sequence[Hand] | None = None
+    ) -> None:
+        """Returns at once. `picture` is upright RGB, and is copied. `hands` take the tracker's place.
+
+        `timestamp` is in seconds, and by default the time of the call. Going back restarts the window.
+        """
+        self._require_sound()
+        picture, now = np.array(picture, order="C"), time.monotonic()
+        if picture.dtype != np.uint8 or picture.shape[2:] != (3,) or not 0 < picture.size <= 3 * MAX_PIXELS:
+            raise InputError(
+                f"A frame is height × width × 3 of uint8, up to 80 megapixels, "
+                f"not {picture.shape} of {picture.dtype}."
+            )
+        if not math.isfinite(stamp := now if timestamp is None else float(timestamp)):
+            raise InputError(f"A timestamp is a finite number of seconds, not {timestamp}.")
+        if not all(isinstance(hand, Hand) for hand in hands or ()):
+            raise InputError("hands must be a list of deixis.runtime.hands.hand.Hand.")
+        if stamp < self._last_time:
+            self.restart()
+        self._last_time, self._had_hands = stamp, self._had_hands or hands is not None
+        frame, self._pushed = Frame(self._pushed, stamp, 0, lambda: picture), self._pushed + 1
+        self._intake.put(Arrival(frame, now, self._epoch, None if hands is None else tuple(hands)))
+
+    def restart(self) -> None:
+        """The next frame starts a new window, as after a gap in the stream."""
+        self._epoch += 1
+
+    def ask(
+        self, question: str, options: Sequence[str] = (), *, max_tokens: int = MAX_TOKENS
+    ) -> Reply[LiveAnswer]:
+        """Returns at once. The question goes ahead of all work on frames."""
+        self._require_sound()
+        check_max_tokens(max_tokens)
+        job = partial(self._answer, Question(question, tuple(options)), max_tokens, time.monotonic())
+        self._replies.add(reply := self._model.worker.submit(job))
+        return reply
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Until all that was pushed has been dealt with. False if `timeout` came first."""
+        idle = self._intake.wait(timeout) and self._model.worker.wait(timeout)
+        self._require_sound()
+        return idle
+
+    def status(self) -> Status:
+        entries, intake = self._window.entries, self._intake
+        age = time.monotonic() - entries[-1].arrived if entries else None
+        return Status(
+            pushed=self._pushed,
+            untracked=intake.untracked,
+            encoded=self._encoded,
+            dropped=intake.dropped,
+            slides=self._window.slides,
+            frames=[self._model.report(entry.shot, self.gate) for entry in entries],
+            hand=latest.hand if (latest := intake.latest) else None,
+            age=age,
+            stale=age is not None and age > self._stale_after,
+            seconds={"hands": intake.seconds, **self._seconds},
+        )
+
+    def close(self) -> None:
+        """Cancels its questions and lets go of its frames. The model's step in progress ends by itself."""
+        self._fail(InputError("This session is closed."))
+        for reply in list(self._replies):
+            reply.cancel()
+        self._intake.wait()
+        self._intake.take()
+        self._window.entries, self._intake.latest = (), None
+
+    def work(self) -> bool:
+        """For the model's worker. The window is brought up to date before it takes another frame."""
+        worker, started = self._model.worker, time.perf_counter()
+        if self._error is not None:
+            return False
+        try:
+            if worker.front is None or not worker.front.sound:
+                worker.front = self
+            if worker.front is self and self._window.work():
+                self._seconds["prefill"] += time.perf_counter() - started
+                return True
+            return self._encode_next()
+        except Interrupted:
+            raise
+        except Exception as error:  # It is raised again in the thread that pushes or asks.
+            self._fail(error)
+            return False
+
+    def _encode_next(self) -> bool:
+        if (arrival := self._intake.take()) is None:
+            return False
+        model, started = self._model, time.perf_counter()
+        shot = take_shot(arrival.frame, model.pixels, arrival.hand)
+        try:
+            visual = model.runner.encode_frame(model.pixels.normalise(shot.picture))
+        except Interrupted:
+            self._intake.put_back(arrival)
+            raise
+        if arrival.epoch != self._window_epoch:
+            self._window_epoch, self._window.entries = arrival.epoch, ()
+        self._window.add(shot, visual, arrival.arrived)
+        self._encoded += 1
+        self._seconds["vision"] += time.perf_counter() - started
+        return True
+
+    def _answer(self, question: Question, max_tokens: int, asked: float, on_text: OnText) -> LiveAnswer:
+        model, status = self._model, self.status()
+        model.worker.front = self
+        if not status.frames:
+            self._intake.wait(1)
+        if (status.stale or not status.frames or self._epoch != self._window_epoch) and self._intake.peek():
+            self._encode_next()  # Better late than about the wrong moment.
+        self._require_sound()
+        if not (status := self.status()).frames:
+            what = "frame" if self.gate.drop == "hand" else f"frame with a hand at τ = {self.gate.tau:g}"
+            raise InputError(f"No {what} has come yet, so there is nothing to ask about.")
+        last = self._window.entries[-1].shot
+        logits, runner, length = self._window.prefill(question)
+        first, age = time.monotonic() - asked, status.age or 0
+        words = model.respond(question, logits, max_tokens, runner, on_text)
+        notes = [NO_ADAPTER] if not model.hands.adapter else [] if self._had_hands else [NO_HAND_SOURCE]
+        notes += [CUT_SHORT] * words.truncated + [f"The newest frame is {age:.1f} s old."] * status.stale
+        model.worker.wake(self)
+        return LiveAnswer(
+            **vars(words),
+            provider=runner.provider,
+            seconds=time.monotonic() - asked,
+            prompt_tokens=length,
+            frames=status.frames,
+            notes=notes,
+            boxes=model.boxes(words.answer, last),
+            first_token_seconds=first,
+            age=age,
+            stale=status.stale,
+        )
+
+    def _fail(self, error: Exception) -> None:
+        self._error = self._error or error
+
+    def _require_sound(self) -> None:
+        if self._error is not None:
+            raise self._error

@@ -1,0 +1,131 @@
+"""Cameras, RTSP streams, GStreamer pipelines and files, as pictures that come at their own pace."""
+
+import os
+import re
+import select
+import shlex
+import shutil
+import subprocess
+import time
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+from functools import partial
+from tempfile import TemporaryFile
+from typing import Any, BinaryIO
+
+import av
+import cv2
+
+from deixis.errors import InputError
+from deixis.runtime.media.clip import Clip, check_size
+from deixis.runtime.media.opening import open_clip
+from deixis.runtime.types import Picture
+
+Pictures = Generator[Picture, None, None]
+_TIMEOUT = 5.0
+_LAUNCH = "gst-launch-1.0"
+_PHOTO_PERIOD = 0.25
+
+
+@dataclass(frozen=True)
+class Source:
+    """`open` raises `InputError` whenever the source fails. One that is `endless` is then opened again."""
+
+    name: str
+    open: Callable[[], Pictures]
+    endless: bool
+
+
+def find_source(text: str, loop: bool = False) -> Source:
+    if re.fullmatch(r"\d{1,3}|/dev/video\d+", text):
+        return Source(f"camera {text}", partial(_camera, int(text) if text.isdigit() else text), True)
+    if re.match(r"rtsps?://", text, re.IGNORECASE):
+        name = re.sub(r"(?<=://).*@|\?.*", "", text)  # Either may hold a password.
+        return Source(name, partial(_rtsp, text, name), True)
+    if "!" in text and " " in text and not os.path.exists(text):  # noqa: PTH110
+        return Source("the GStreamer pipeline", partial(_gstreamer, text), True)
+    if "://" in text:
+        raise InputError(
+            "Of URLs, deixis reads only rtsp:// and rtsps://. For others use a GStreamer pipeline."
+        )
+    return Source(text, partial(_played, open_clip(text), loop), False)
+
+
+def _camera(device: int | str) -> Pictures:
+    cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_SILENT)
+    capture = cv2.VideoCapture(device)
+    try:
+        while (taken := capture.read())[0]:
+            yield cv2.cvtColor(taken[1], cv2.COLOR_BGR2RGB)  # type: ignore[misc]
+    finally:
+        capture.release()
+    raise InputError(f"Camera {device} gives no picture. Check that it is plugged in, and not in use.")
+
+
+def _rtsp(url: str, name: str) -> Pictures:
+    try:
+        with av.open(
+            url, options={"rtsp_transport": "tcp", "flags": "low_delay"}, timeout=_TIMEOUT
+        ) as container:
+            yield from _decoded(container, name)
+    except av.FFmpegError as error:  # Its own message would show the password.
+        raise InputError(f"Can't read {name}: {error.strerror}. Check the address and the camera.") from None
+
+
+def _gstreamer(pipeline: str) -> Pictures:
+    """In a process of its own, since OpenCV's wheels have no GStreamer."""
+    if shutil.which(_LAUNCH) is None:
+        raise InputError(f"A GStreamer pipeline needs {_LAUNCH}. Install gstreamer1.0-tools.")
+    try:
+        words = shlex.split(re.sub(r"!\s*appsink[^!]*$", "", pipeline))
+    except ValueError as error:
+        raise InputError(f"The GStreamer pipeline is not complete: {error}.") from error
+    ours, theirs = os.pipe()  # Not its stdout, where a Jetson's camera driver prints.
+    sink = f"! videoconvert ! video/x-raw,format=I420,colorimetry=bt601 ! y4menc ! fdsink fd={theirs}"
+    with TemporaryFile() as log, os.fdopen(ours, "rb", buffering=0) as pipe:
+        with os.fdopen(theirs, "wb"):
+            silent, command = subprocess.DEVNULL, [_LAUNCH, "-q", *words, *sink.split()]
+            child = subprocess.Popen(command, stdin=silent, stdout=silent, stderr=log, pass_fds=[theirs])
+        try:
+            with av.open(_Impatient(pipe), format="yuv4mpegpipe") as container:
+                yield from _decoded(container, "the GStreamer pipeline")
+        except av.FFmpegError:
+            pass
+        finally:
+            child.kill()
+            child.wait()
+        log.seek(0)
+        reason = log.read().decode(errors="replace").strip().partition("\n")[0][:300]
+    raise InputError(f"The GStreamer pipeline ended. {reason}")
+
+
+@dataclass(frozen=True)
+class _Impatient:
+    """A pipe that ends when it falls silent, so that a stuck pipeline is started again."""
+
+    pipe: BinaryIO
+
+    def read(self, size: int) -> bytes:
+        return self.pipe.read(size) if select.select([self.pipe], [], [], 2 * _TIMEOUT)[0] else b""
+
+
+def _decoded(container: Any, name: str) -> Pictures:
+    if not container.streams.video:
+        raise InputError(f"{name} has no video.")
+    for frame in container.decode(video=0):
+        check_size(name, frame.width, frame.height)
+        yield frame.to_ndarray(format="rgb24")
+
+
+def _played(clip: Clip, loop: bool) -> Pictures:
+    """In real time. A frame that is already late is skipped."""
+    while True:
+        start, end = time.monotonic(), 0.0
+        for frame in clip.frames():
+            end = frame.time + (frame.duration or _PHOTO_PERIOD)
+            if not frame.index or time.monotonic() <= start + end:
+                time.sleep(max(start + frame.time - time.monotonic(), 0))
+                yield frame.picture
+        if not loop:
+            return
+        time.sleep(max(start + end - time.monotonic(), 0))

@@ -1,0 +1,100 @@
+"""The server's routes, and running it."""
+
+import asyncio
+import re
+import socket
+from collections.abc import AsyncIterator, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import uvicorn
+from fastapi import FastAPI
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.responses import Response
+
+from deixis.errors import InputError
+from deixis.runtime.live.session import Session
+from deixis.runtime.model import Model
+from deixis.runtime.server import limits
+from deixis.runtime.server.chat import Chat
+from deixis.runtime.server.guard import Guard, is_loopback
+from deixis.runtime.server.live import Live
+from deixis.runtime.server.metrics import Metrics
+
+_PAGE = {
+    "/": ("page.html", "text/html"),
+    "/page.js": ("page.js", "text/javascript"),
+    "/page.css": ("page.css", "text/css"),
+}
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; media-src blob:; img-src data:; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+}
+
+
+def create_app(
+    model: Model, *, token: str | None = None, names: Sequence[str] = (), **settings: Any
+) -> FastAPI:
+    """`settings` are each live `Session`'s. `names` are host names to answer to, besides localhost."""
+    open_session, name, metrics = (
+        partial(Session, model, **settings),
+        model.bundle.folder.resolve().name,
+        Metrics(),
+    )
+    open_session().close()  # Bad settings are refused now, and the second cache is made.
+    app = FastAPI(title="deixis", openapi_url=None, lifespan=_threads)
+    app.add_middleware(Guard, token=token, names=names)
+    app.add_route("/v1/chat/completions", Chat(model, name, metrics).complete, ["POST"])
+    app.router.add_websocket_route("/v1/live", Live(open_session, model.runner.provider, metrics).serve)
+
+    def constant(path: str, make: Callable[[], Any]) -> None:
+        async def get() -> Any:
+            return make()
+
+        app.get(path)(get)
+
+    listed = {"id": name, "object": "model", "created": 0, "owned_by": "deixis"}
+    constant("/health", lambda: {"status": "ok"})
+    constant("/v1/models", lambda: {"object": "list", "data": [listed]})
+    constant("/metrics", lambda: Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST))
+    for path, (file, kind) in _PAGE.items():
+        constant(path, partial(Response, Path(__file__).with_name(file).read_bytes(), 200, _HEADERS, kind))
+    return app
+
+
+@asynccontextmanager
+async def _threads(_: FastAPI) -> AsyncIterator[None]:
+    """Each waiting answer holds a thread, and a small machine's default pool would leave none for frames."""
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(2 * (limits.CHATS + limits.SESSIONS)))
+    yield
+
+
+def listen(host: str, port: int, token: str | None) -> socket.socket:
+    """Before the model loads, so that a refusal is quick."""
+    if token is not None and not re.fullmatch(r"[\w.~-]{16,}", token, re.ASCII):
+        raise InputError(
+            "A token is 16 or more letters, digits, or any of . _ ~ -. Try: openssl rand -hex 16"
+        )
+    if token is None and not is_loopback(host):
+        raise InputError(f"Other machines can reach {host!r}, so it needs a token. Set DEIXIS_TOKEN.")
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except (OSError, OverflowError) as error:
+        raise InputError(f"Can't listen on {host}, port {port}: {error}. Try another --port.") from error
+
+
+def make_server(app: FastAPI) -> uvicorn.Server:
+    """Run it with `.run([listen(...)])`."""
+    config = uvicorn.Config(
+        app,
+        log_level="warning",
+        ws_max_size=limits.MESSAGE_BYTES,
+        ws_per_message_deflate=False,
+        limit_concurrency=64,
+        timeout_graceful_shutdown=2,
+        proxy_headers=False,
+    )
+    return uvicorn.Server(config)

@@ -1,0 +1,135 @@
+"""A chat request's question and media. Media come as `data:` URLs, and nothing else is ever opened."""
+
+import base64
+import binascii
+import io
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from deixis.errors import InputError
+from deixis.runtime.media.clip import Clip, Frame
+from deixis.runtime.media.stills import read_photo
+from deixis.runtime.media.video import Video
+from deixis.runtime.server import limits
+
+_CONTAINERS = "mov,mp4,matroska,webm,avi,mpegts,gif"
+"""None of these can name another file."""
+
+
+class _Url(BaseModel):
+    url: str
+
+
+class _File(BaseModel):
+    file_data: str
+
+
+class _Part(BaseModel):
+    type: Literal["text", "image_url", "video_url", "file"]
+    text: str = ""
+    image_url: _Url | None = None
+    video_url: _Url | None = None
+    file: _File | None = None
+
+    @property
+    def url(self) -> str:
+        given = self.image_url or self.video_url
+        return given.url if given else self.file.file_data if self.file else ""
+
+    @property
+    def is_video(self) -> bool:
+        return self.type == "video_url" or (self.type == "file" and not self.url.startswith("data:image/"))
+
+
+class _Message(BaseModel):
+    role: str
+    content: list[_Part] | str | None = None
+
+    @property
+    def parts(self) -> list[_Part]:
+        return (
+            [_Part(type="text", text=self.content)] if isinstance(self.content, str) else self.content or []
+        )
+
+
+class ChatRequest(BaseModel):
+    """`options`, `keypoints` and `frames` are deixis's own. Sampling settings are ignored."""
+
+    messages: list[_Message] = Field(min_length=1)
+    stream: bool = False
+    max_tokens: int | None = Field(default=None, ge=1)
+    max_completion_tokens: int | None = Field(default=None, ge=1)
+    n: Literal[1] | None = None
+    tools: None = None
+    stop: None = None
+    options: list[str] = []
+    keypoints: list[dict[str, Any]] | None = None
+    frames: int | None = None
+
+    @property
+    def question(self) -> str:
+        if self.messages[-1].role != "user":
+            raise InputError("The last message must be the user's.")
+        return "\n".join(part.text for part in self.messages[-1].parts if part.type == "text")
+
+    def media(self) -> list[_Part]:
+        """Of the latest message that has any."""
+        every = ([part for part in message.parts if part.type != "text"] for message in self.messages[::-1])
+        parts = next(filter(None, every), [])
+        if not parts or len(parts) > (1 if any(part.is_video for part in parts) else limits.IMAGES):
+            raise InputError(f"Send one video, or 1 to {limits.IMAGES} images.")
+        if not all(part.url.startswith("data:") for part in parts):
+            raise InputError("This server fetches no URL and opens no path. Send the media as a data: URL.")
+        return parts
+
+    def clip(self, folder: Path) -> Clip:
+        parts = self.media()
+        if not parts[0].is_video:
+            return _Pictures(folder, [_decoded(part.url) for part in parts], len(parts), len(parts) == 1)
+        (path := folder / "video").write_bytes(_decoded(parts[0].url))
+        video = Video(path, limits.PIXELS, _CONTAINERS)
+        if video.expected_frames > limits.VIDEO_FRAMES:
+            raise InputError(f"The video has over {limits.VIDEO_FRAMES:,} frames. Cut it.")
+        return video
+
+    def keypoint_file(self, folder: Path) -> Path | None:
+        if self.keypoints is None:
+            return None
+        (path := folder / "keypoints").write_text(
+            "\n".join(map(json.dumps, self.keypoints)), encoding="utf-8"
+        )
+        return path
+
+
+@dataclass
+class _Pictures:
+    """A second apart, as a folder of frames is."""
+
+    path: Path
+    files: list[bytes]
+    expected_frames: int
+    timed: bool
+
+    def frames(self) -> Iterator[Frame]:
+        for index, data in enumerate(self.files):
+            yield Frame(index, index, len(self.files) > 1, partial(read_picture, data))
+
+
+def read_picture(data: bytes) -> Any:
+    return read_photo(io.BytesIO(data), limits.PIXELS)
+
+
+def _decoded(url: str) -> bytes:
+    header, _, data = url.partition(",")
+    try:
+        if header.endswith(";base64"):
+            return base64.b64decode(data)
+    except (binascii.Error, ValueError):
+        pass
+    raise InputError("A data: URL must be data:TYPE;base64, and then valid base64.")
