@@ -9,7 +9,7 @@ LLAMA := $(shell grep -o 'llama-cpp-python==[0-9.]*' pyproject.toml)
 WHEELS ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/deixis/wheels
 export DEIXIS_HAND_MODELS ?= $(abspath $(HAND_MODELS))
 
-.PHONY: setup hand-models demo test test-slow lint bench fidelity memory full-size fits gesture real-hands gpu-check gpu-kit
+.PHONY: setup hand-models demo test test-slow lint bench fidelity memory full-size fits soak gesture real-hands gpu-check gpu-kit
 
 setup: $(VENV)/installed hand-models $(VENV)/tensorrt-bindings
 
@@ -66,6 +66,9 @@ full-size: setup
 
 fits: setup
 	PYTHONPATH=tests $(BIN)/python benchmarks/fits.py
+
+soak: setup
+	$(BIN)/python benchmarks/soak.py $(BUNDLE) $(VIDEO) $(ARGS)
 
 gesture: setup
 	$(BIN)/python benchmarks/gesture.py build/gesture $(ARGS)
