@@ -10,11 +10,12 @@ from deixis.export.planning import plan
 
 
 def cell(model: Path, device: str) -> str:
-    """The best precision with the model's own frames, or else the most frames at int4."""
-    found = plan(model, device)
-    for frames in (found.frames, 16, 8, 4, 1):
-        if frames <= found.frames and (fewer := plan(model, device, frames=frames)).fits:
-            return f"{fewer.precision}, {frames}"
+    """The most frames up to the model's own, and then the best precision. TensorRT goes before GGUF."""
+    own = plan(model, device).frames
+    for frames in (each for each in (32, 16, 8, 4, 1) if each <= own):
+        for backend in ("trt", "gguf"):
+            if (found := plan(model, device, backend=backend, frames=frames)).fits:
+                return f"{'gguf ' * (backend == 'gguf')}{found.precision}, {frames}"
     return "no"
 
 
