@@ -48,7 +48,8 @@ class Source:
         self.adapter_folder = folder = adapter_folder(adapter)
         self.hint = hint or read_hint(folder)
         self.checkpoint = checkpoint = open_checkpoint(model, folder)
-        if folder is None and (checkpoint.folder / KEYPOINT_ADAPTER).exists():
+        homes = [checkpoint.folder, *(path.parent for path in checkpoint.companions)]
+        if folder is None and any((home / KEYPOINT_ADAPTER).exists() for home in homes):
             raise InputError(f"{model} holds {KEYPOINT_ADAPTER}. Pass its folder as --adapter too.")
         with family_of(checkpoint, self.hint) as family:
             self.architecture = architecture = family.describe(checkpoint, self.hint)

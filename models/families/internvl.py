@@ -73,9 +73,9 @@ def network(checkpoint: Checkpoint, hint: Hint) -> Network:
         raise ValueError("vision_feature_select_strategy must be default")
     layers = layers_used(config.vision_feature_layer, tower.num_hidden_layers)
     normed = not tower.use_mean_pooling and config.vision_feature_layer == -1
-    # transformers ties the head unless the top level says not to, whatever the language model's config says.
-    tied, notes = bool(checkpoint.config.get("tie_word_embeddings")), list[str]()
-    if tied and not config.text_config.tie_word_embeddings:
+    # transformers ties the head unless the top level says not to. With no word there, the LLM's counts.
+    tied, notes = checkpoint.config.get("tie_word_embeddings", config.text_config.tie_word_embeddings), []
+    if (tied := tied and not _is_original(checkpoint)) and not config.text_config.tie_word_embeddings:
         notes.append(
             "config.json ties the head to the embeddings and its language model doesn't. "
             "Took the stored head if there is one, and else the embeddings."
@@ -101,7 +101,7 @@ def network(checkpoint: Checkpoint, hint: Hint) -> Network:
             ),
         },
         spellings=[SAME, LLAVA_ON_DISK, _ORIGINAL],
-        tied=not _is_original(checkpoint) and (tied or config.text_config.tie_word_embeddings),
+        tied=tied,
         encode=_encode,
         vision=VisionSpec(
             layers=layers,
@@ -116,7 +116,7 @@ def network(checkpoint: Checkpoint, hint: Hint) -> Network:
         ),
         decoder=decoder,
         sampling=hint.settle(SamplingRule, spacing="middles"),
-        notes=() if _is_original(checkpoint) else tuple(notes),
+        notes=tuple(notes),
     )
 
 

@@ -24,7 +24,7 @@ from deixis.models.architecture import (
     text_settings,
 )
 from deixis.models.checkpoint import Checkpoint, Weights, find_checkpoint
-from deixis.models.files import Stored, Tensors, as_tensors, read_pickle, read_tensors, some
+from deixis.models.files import Stored, Tensors, as_tensors, read_json, read_pickle, read_tensors, some
 from deixis.models.hint import Hint
 from deixis.models.lora import LoraFile, LoraSettings, split_lora
 from deixis.models.spelling import SAME, Spelling, unwrapped
@@ -85,8 +85,8 @@ def gather(path: Path) -> Checkpoint | None:
     trained = [path] if named else sorted(folder.glob("checkpoint*.pth"))
     if not (named or (folder / EVA).exists() or (trained and not (folder / "config.json").exists())):
         return None
-    llamas = [each.parent for each in (*folder.glob("config.json"), *folder.glob("*/config.json"))]
-    llamas = [each for each in llamas if find_checkpoint(each).config.get("model_type") == "llama"]
+    configs = (*folder.glob("config.json"), *folder.glob("*/config.json"))
+    llamas = [each.parent for each in configs if read_json(each).get("model_type") == "llama"]
     for what, found in (("checkpoint_*.pth", trained), (EVA, list(folder.glob(EVA))), ("Llama 2", llamas)):
         if len(found) != 1:
             held = some(each.name for each in found) or "none"
