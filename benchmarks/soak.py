@@ -35,8 +35,12 @@ def main() -> int:
     parser.add_argument("--minutes", type=float, default=30)
     parser.add_argument("--frames", type=int)
     parser.add_argument("--threads", type=int)
+    parser.add_argument("--delay", type=float, default=0, help="Seconds to add to each frame's encoding.")
     args = parser.parse_args()
-    session, memory, ages = Session(load(args.bundle, threads=args.threads), frames=args.frames), [], []
+    model = load(args.bundle, threads=args.threads)
+    encode = model.runner.encode_frame
+    model.runner.encode_frame = lambda pixels: (encode(pixels), time.sleep(args.delay))[0]
+    session, memory, ages = Session(model, frames=args.frames), [], []
     with session, Feed(Source("camera", lambda: camera(args.video), True), session):
         end = time.monotonic() + 60 * args.minutes
         for second in itertools.takewhile(lambda _: time.monotonic() < end, itertools.count(1)):
