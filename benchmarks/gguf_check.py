@@ -80,7 +80,7 @@ def time_both(work: Path, provider: str, frames: int) -> None:
     gc.collect()
 
     theirs = transformers.InternVLForConditionalGeneration.from_pretrained(
-        work / "model", dtype=torch.bfloat16
+        work / "model", dtype=torch.bfloat16, use_kernels=False
     )
     theirs, visual = theirs.to(provider), theirs.config.image_token_id
     inputs = torch.from_numpy(np.where(ids == -1, visual, np.maximum(ids, 0)))[None].to(provider)

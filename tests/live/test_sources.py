@@ -93,6 +93,11 @@ def test_a_gstreamer_pipeline_as_written_for_opencv():
         next(find_source("nothing ! appsink").open())
 
 
+def hear_ctrl_c():
+    """A job in the background passes on to its children that they are to ignore it."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 def test_stream_answers_and_ends_on_ctrl_c(bundle, clip):
     command = [
         sys.executable,
@@ -107,7 +112,7 @@ def test_stream_answers_and_ends_on_ctrl_c(bundle, clip):
         "1500",
     ]
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    with subprocess.Popen(command, text=True, **pipes) as child:
+    with subprocess.Popen(command, text=True, preexec_fn=hear_ctrl_c, **pipes) as child:
         print("Which? | only one\n\nWhich? | a mug | a pen\nDescribe it.", file=child.stdin, flush=True)
         answer = json.loads(child.stdout.readline())
         child.send_signal(signal.SIGINT)
