@@ -13,6 +13,7 @@ from deixis.models.source import Source
 from deixis.parity.evaluation import evaluate
 from deixis.parity.letters import extract_letter
 from deixis.parity.replies import Examiner
+from deixis.runtime.answer import Words
 from deixis.runtime.answerer import Answerer
 from deixis.runtime.backends.onnx import OnnxRunner
 from deixis.runtime.model import load
@@ -53,7 +54,7 @@ def test_the_trained_model_needs_its_hands_and_its_video(sound, questions):
 
 def test_the_mean_is_over_tasks_and_invalid_is_wrong(deixis, bundle, clip, tmp_path, monkeypatch):
     replies = iter(["A", "(A)", "A.", "a mug"])
-    monkeypatch.setattr(Answerer, "generate", lambda *_: (next(replies), False))
+    monkeypatch.setattr(Answerer, "generate", lambda *_: Words(next(replies), None, [], False, 1))
     row = {
         "video": str(clip),
         "question": "?",

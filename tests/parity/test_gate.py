@@ -24,7 +24,7 @@ from deixis.runtime.replay import Verification
 from deixis.runtime.stored_verdict import stored_verdict
 from support.clips import MEDIA, needs_media, write_lines
 from support.command import WITHOUT_TORCH
-from support.tiny import edit_json, edit_tensors
+from support.tiny import edit_json, edit_tensors, make_adapter
 
 
 def test_a_sound_bundle_passes(deixis, sound, questions, copy):
@@ -247,8 +247,10 @@ def test_without_keypoints_both_sides_get_the_estimators_hands(
     assert scores[0] != scores[1]
 
 
-def test_stream_measures_what_the_live_prompt_costs(bundle, sound, few, copy):
-    """The trained model has no sentence about the whole clip to lose, and the random one has."""
-    same, other = (parity(copy(each), few, stream=True) for each in (sound, bundle))
-    assert same.comparison.kl_mean == pytest.approx(parity(sound, few).comparison.kl_mean, rel=0.5)
-    assert not same.notes and "live prompt" in other.notes[0] and other.comparison.kl_mean > 1e-4
+@pytest.mark.parametrize("intro", ["", "These are {count} frames.\n"])
+def test_stream_measures_what_the_live_prompt_costs(checkpoint, few, tmp_path, intro):
+    adapter = make_adapter(tmp_path / "adapter", hint={"joints": "wrist", "intro": intro})
+    export(checkpoint, tmp_path / "bundle", adapter=adapter, precision="fp32", hands="none")
+    result = parity(tmp_path / "bundle", few, stream=True)
+    assert result.comparison.kl_mean > 1e-4 if intro else result.comparison.kl_mean < 1e-9
+    assert any("live prompt" in note for note in result.notes) == bool(intro)

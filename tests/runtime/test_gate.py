@@ -8,6 +8,7 @@ from deixis.export.pipeline import export
 from deixis.runtime.hands.hand import Hand
 from deixis.runtime.model import load
 from support.clips import joints, line, marker, numbered, write_lines, write_video
+from support.oracle import hand_token
 
 ASK = ("What is this?", ["a mug", "a pen"])
 
@@ -35,7 +36,7 @@ def test_the_decoder_gets_just_those_hands(model, oracle, five, keypoints, monke
     seen, append = [], model.runner.append
     monkeypatch.setattr(model.runner, "append", lambda rows: append(seen.append(rows) or rows))
     model.ask(five, *ASK, keypoints=keypoints)
-    tokens = {seed: oracle.hand_token(joints(seed)).numpy() for seed in range(1, 7)}
+    tokens = {seed: hand_token(oracle.weights, joints(seed)).numpy() for seed in range(1, 7)}
     assert [s for row in seen[0] for s, token in tokens.items() if np.allclose(row, token, atol=1e-4)] == [
         2,
         4,

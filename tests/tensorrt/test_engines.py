@@ -22,7 +22,7 @@ def test_a_jetson_builds_and_checks_once(machine, jetson):
     gpu = machine(sm=87)
     first, second = stages(jetson), stages(jetson)
     assert gpu.built == GRAPHS
-    assert "Building decoder.engine" in first and "Checking the whole model" in first
+    assert "Building decoder.engine" in first and "Checking the decoder" in first
     assert second == "Loading the bundle"
 
 
