@@ -9,6 +9,7 @@ import re
 import shutil
 import subprocess
 import sys
+import sysconfig
 import tarfile
 import time
 from pathlib import Path
@@ -64,6 +65,24 @@ def pack(kit: Path, python: str) -> None:
     print(f"{kit}: {sum(path.stat().st_size for path in kit.rglob('*.*')) / 2**20:.1f} MiB")
 
 
+def torchs_cublas(work: Path) -> list[str]:
+    """For a toolkit that has the compiler and no cuBLAS: torch's wheels bring one."""
+    probe = ["nvcc", "-E", "-x", "cu", "-include", "cublas_v2.h", os.devnull]
+    found = sorted(Path(sysconfig.get_path("purelib")).glob("nvidia/*/include/cublas_v2.h"))
+    if not found or not subprocess.run(probe, capture_output=True).returncode:
+        return []
+    (headers := work / "cublas").mkdir(exist_ok=True)  # Only its own, or they would hide the compiler's.
+    for header in found[-1].parent.glob("cublas*.h"):
+        shutil.copy(header, headers)
+    libraries = {
+        name: next(found[-1].parents[1].glob(f"lib/lib{name}.so.*")) for name in ("cublas", "cublasLt")
+    }
+    return [
+        f"-DCMAKE_CUDA_FLAGS=-I{headers}",
+        *(f"-DCUDA_{n}_LIBRARY={path}" for n, path in libraries.items()),
+    ]
+
+
 def build(kit: Path, work: Path, cuda: bool) -> None:
     """It goes on from where a kill left it."""
     source, site = work / "source", work / "site"
@@ -76,6 +95,8 @@ def build(kit: Path, work: Path, cuda: bool) -> None:
     off = [f"-DLLAMA_BUILD_{part}=OFF" for part in ("COMMON", "TESTS", "TOOLS", "EXAMPLES", "SERVER", "APP")]
     on = ["-DLLAMA_BUILD_MTMD=ON", "-DBUILD_SHARED_LIBS=ON", "-DCMAKE_BUILD_TYPE=Release"]
     gpu = [f"-DGGML_CUDA={'ON' if cuda else 'OFF'}", "-DCMAKE_CUDA_ARCHITECTURES=native"]
+    if cuda:  # With no virtual memory management, it needs no stub of the driver to link.
+        gpu += ["-DGGML_CUDA_NO_VMM=ON", "-DGGML_CUDA_NCCL=OFF", *torchs_cublas(work)]
     run("cmake", "-G", "Ninja", "-S", source / "vendor" / "llama.cpp", "-B", work / "llama", *off, *on, *gpu)
     run("cmake", "--build", work / "llama", "--target", "llama", "mtmd")
 

@@ -51,7 +51,7 @@ def _item(name: str, image: Path, text: str, truth: Any, size: Size, listed: boo
     if not text.startswith(("[refer]", "[vqa]", "[identify]")):
         raise InputError("its question starts with no [refer], [identify] or [vqa].")
     boxes = _truth(truth, size, official) if text.startswith("[refer]") else ()
-    if not boxes and not re.search(r"\w", truth):
+    if not boxes and not (isinstance(truth, str) and re.search(r"\w", truth)):
         raise InputError("it has no noun.")
     part = "I-Ref" if listed and not _ABOUT_HANDS.fullmatch(text) else "HO-Ref"
     question = Question(re.sub(r"\[.*?\] ", "", text) if official else text)

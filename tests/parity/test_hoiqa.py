@@ -143,7 +143,7 @@ def test_the_questions(dataset):
     ("entry", "message"),
     [
         ({"bbox": [1, 2, 3]}, "four numbers"),
-        ({"noun": None}, "not usable"),
+        ({"noun": None}, "no noun"),
         ({"image_path": "b.png"}, "b.png"),
     ],
 )
