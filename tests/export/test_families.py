@@ -57,7 +57,7 @@ def test_every_pooling_and_newline(clip, tmp_path, pooling, newline, tokens):
     assert "Took the adapter's" in model.manifest.choices[0]
 
 
-@pytest.mark.parametrize("name", ["internvl-native", "onevision-original", "vlm4hoi"])
+@pytest.mark.parametrize("name", EVERY)
 def test_it_compiles_for_tensorrt(cases, name, tmp_path):
     pytest.importorskip("tensorrt_rtx")
     manifest = exported(cases(name), tmp_path, device="rtx-4060-laptop", precision="int4").bundle.manifest
