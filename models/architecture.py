@@ -87,9 +87,13 @@ class VisionSpec:
         return ((rows + odd) // 2, (columns + odd) // 2) if self.pooling else (rows, columns)
 
     @property
+    def newlines(self) -> int:
+        """Within a frame."""
+        return {"grid": self.cells[0], "frame": 1}.get(self.newline, 0)
+
+    @property
     def tokens(self) -> int:
-        rows, columns = self.cells
-        return rows * columns + {"grid": rows, "frame": 1}.get(self.newline, 0)
+        return math.prod(self.cells) + self.newlines
 
 
 @dataclass(frozen=True)

@@ -82,8 +82,13 @@ class Source:
         return not tuned and self.base[f"{ends[0]}.weight"] is self.base[f"{ends[1]}.weight"]
 
     def tensor(self, name: str) -> Floats:
-        """A tensor by its layer's name, such as `decoder.0.q.weight`, with the LoRA merged in."""
-        return self.merged(self.architecture.path(name) or name, self.loras).numpy()
+        """A tensor by its layer's name, such as `decoder.0.q.weight`, with the LoRA merged in.
+
+        The position table comes in the order of the patches.
+        """
+        tensor = self.merged(self.architecture.path(name) or name, self.loras).numpy()
+        order = self.architecture.vision.position_ids
+        return tensor[list(order)] if order and name == "vision.position.weight" else tensor
 
     def merged(self, path: str, loras: Sequence[Lora], into: torch.Tensor | None = None) -> torch.Tensor:
         tensor = self.base[path].read(into)

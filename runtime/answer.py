@@ -57,6 +57,11 @@ class LiveAnswer(Answer):
     stale: bool
 
 
+def notes_on(words: Words, adapter: bool, hand_source: bool) -> list[str]:
+    notes = [NO_ADAPTER] if not adapter else [] if hand_source else [NO_HAND_SOURCE]
+    return notes + [CUT_SHORT] * words.truncated
+
+
 def check_max_tokens(max_tokens: int) -> None:
     if max_tokens < 1:
         raise InputError(f"--max-tokens must be at least 1, not {max_tokens}.")

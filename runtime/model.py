@@ -8,13 +8,11 @@ from pathlib import Path
 
 from deixis.errors import InputError
 from deixis.runtime.answer import (
-    CUT_SHORT,
     MAX_TOKENS,
-    NO_ADAPTER,
-    NO_HAND_SOURCE,
     Answer,
     OnText,
     check_max_tokens,
+    notes_on,
 )
 from deixis.runtime.answerer import Answerer
 from deixis.runtime.backends.registry import Provider, open_runner
@@ -107,8 +105,7 @@ class Model(Answerer):
             progress("Answering", 0, 1)
             words = self.respond(asked, self.prefill(ids, *tokens), max_tokens, self.runner, on_text)
             self.forget()
-        notes = [NO_ADAPTER] if not rule.adapter else [NO_HAND_SOURCE] if source is None else []
-        notes += [CUT_SHORT] * words.truncated
+        notes = notes_on(words, rule.adapter, source is not None)
         last = next(shot for shot in reversed(footage.shots) if gate.keeps_picture(shot.hand))
         boxes = self.boxes(words.answer, last)
         if draw is not None:

@@ -5,10 +5,10 @@ from functools import partial
 from pathlib import Path
 
 from deixis.export.gguf.files import Entry, gguf_file
+from deixis.models.architecture import stacked
 from deixis.models.keypoint_adapter import KeypointAdapter
 from deixis.models.source import Source
 from deixis.runtime.llama.encoders import ADAPTER_KEYS
-from deixis.runtime.types import Floats
 
 PROJECTORS = {"smolvlm": "idefics3", "internvl": "internvl"}
 """The families for which llama.cpp has one."""
@@ -25,10 +25,7 @@ _OTHERS = {
 
 
 def vision_names(source: Source) -> dict[str, str]:
-    layers = range(source.architecture.vision.layers)
-    return _OTHERS | {
-        f"vision.{n}.{ours}": f"v.blk.{n}.{theirs}" for n in layers for ours, theirs in _LAYER.items()
-    }
+    return _OTHERS | stacked("vision", "v.blk", source.architecture.vision.layers, _LAYER)
 
 
 def write_mmproj(path: Path, source: Source, half: Container[str]) -> None:
@@ -36,9 +33,9 @@ def write_mmproj(path: Path, source: Source, half: Container[str]) -> None:
     names = {
         f"{a}.{role}": f"{b}.{role}" for a, b in vision_names(source).items() for role in ("weight", "bias")
     }
-    names |= {f"vision.{n}.scale{k}": f"v.blk.{n}.ls{k}.weight" for n in range(spec.layers) for k in (1, 2)}
+    names |= stacked("vision", "v.blk", spec.layers, {"scale1": "ls1.weight", "scale2": "ls2.weight"})
     entries = {
-        theirs: Entry(shape, ours.removesuffix(".weight") in half, partial(_read, source, ours))
+        theirs: Entry(shape, ours.removesuffix(".weight") in half, partial(source.tensor, ours))
         for ours, theirs in (names | {"vision.cls": "v.class_embd"}).items()
         if (shape := source.shape(ours))
     }
@@ -68,8 +65,3 @@ def write_adapter(path: Path, adapter: KeypointAdapter) -> None:
         writer.add_bool(by_axis, adapter.by_axis)
         writer.add_float32(eps, adapter.norm.eps)
         writer.add_string(gelu, adapter.gelu.approximate)
-
-
-def _read(source: Source, name: str) -> Floats:
-    tensor, order = source.tensor(name), source.architecture.vision.position_ids
-    return tensor[list(order)] if order and name == "vision.position.weight" else tensor

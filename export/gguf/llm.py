@@ -10,6 +10,7 @@ from pathlib import Path
 from deixis.errors import InputError
 from deixis.export.gguf.files import Entry, gguf_file
 from deixis.export.gguf.vocabulary import add_vocabulary
+from deixis.models.architecture import stacked
 from deixis.models.source import Source
 from deixis.runtime.llama.library import llama, logged
 from deixis.runtime.types import Floats
@@ -23,8 +24,7 @@ _WORKING_BYTES = 1 << 28
 
 def llm_names(source: Source) -> dict[str, str]:
     """From a layer's name to llama.cpp's. With no head, it uses the embeddings."""
-    layers = range(source.architecture.decoder.layers)
-    names = {f"decoder.{n}.{ours}": f"blk.{n}.{theirs}" for n in layers for ours, theirs in _LAYER.items()}
+    names = stacked("decoder", "blk", source.architecture.decoder.layers, _LAYER)
     names = {"decoder.embed": "token_embd", **names, "decoder.norm": "output_norm"}
     return names if source.tied else names | {"decoder.head": "output"}
 

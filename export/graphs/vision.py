@@ -33,12 +33,10 @@ def _embed(layers: Layers, pixels: str) -> str:
     graph, spec = layers.graph, layers.source.architecture.vision
     kernel, bias = layers.parameter("vision.patch.weight"), layers.parameter("vision.patch.bias")
     patches = graph.op("Conv", pixels, kernel, bias, strides=[spec.patch] * 2)
-    positions = layers.source.tensor("vision.position.weight")
-    positions = positions[list(spec.position_ids)] if spec.position_ids else positions
     hidden = graph.transpose(graph.reshape(patches, 1, spec.width, spec.grid**2), 0, 2, 1)
     if layers.source.has("vision.cls"):
         hidden = graph.op("Concat", layers.parameter("vision.cls"), hidden, axis=1)
-    return graph.op("Add", hidden, graph.weight("vision.position.weight", positions))
+    return graph.op("Add", hidden, layers.parameter("vision.position.weight"))
 
 
 def _mlp(layers: Layers, name: str, hidden: str, gelu: Gelu) -> str:
@@ -70,7 +68,7 @@ def _arrange(layers: Layers, tokens: str) -> str:
         else:
             grid = graph.op(f"{spec.pooling.title()}Pool", grid, kernel_shape=[2, 2], strides=[2, 2])
         tokens = graph.transpose(graph.reshape(grid, width, -1), 1, 0)
-    if lines := {"grid": spec.cells[0], "frame": 1}.get(spec.newline):
+    if lines := spec.newlines:
         newlines = graph.weight("newline", np.tile(layers.source.tensor("newline"), (lines, 1, 1)))
         tokens = graph.op("Concat", graph.reshape(tokens, lines, -1, width), newlines, axis=1)
         tokens = graph.reshape(tokens, -1, width)

@@ -147,9 +147,9 @@ def weights(checkpoint: Checkpoint) -> Weights:
     """InternVL's own trainer saves its LoRA unmerged, with only the ranks in config.json."""
     stored, config = checkpoint.weights(), checkpoint.config
     ranks = {layers: config[key] for key, layers in _NATIVE_LORA.items() if config.get(key)}
-    base, lora = split_lora(stored.tensors)
     if not ranks:
         return stored
+    base, lora = split_lora(stored.tensors)
     if not lora:
         raise InputError(
             f"The config of {checkpoint.name} gives a LoRA rank, and its files lack every lora_A and lora_B. "

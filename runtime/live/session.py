@@ -12,14 +12,12 @@ import numpy as np
 
 from deixis.errors import InputError
 from deixis.runtime.answer import (
-    CUT_SHORT,
     MAX_TOKENS,
-    NO_ADAPTER,
-    NO_HAND_SOURCE,
     FrameReport,
     LiveAnswer,
     OnText,
     check_max_tokens,
+    notes_on,
 )
 from deixis.runtime.backends.runner import Interrupted
 from deixis.runtime.hands.estimator import bundled_estimator
@@ -226,8 +224,8 @@ class Session:
         logits, runner, length = self._window.prefill(question)
         first, age = time.monotonic() - asked, status.age or 0
         words = model.respond(question, logits, max_tokens, runner, on_text)
-        notes = [NO_ADAPTER] if not model.hands.adapter else [] if self._had_hands else [NO_HAND_SOURCE]
-        notes += [CUT_SHORT] * words.truncated + [f"The newest frame is {age:.1f} s old."] * status.stale
+        notes = notes_on(words, model.hands.adapter, self._had_hands)
+        notes += [f"The newest frame is {age:.1f} s old."] * status.stale
         model.worker.wake(self)
         return LiveAnswer(
             **vars(words),
