@@ -82,11 +82,16 @@ def check(folder: Path) -> list[str]:
 
 
 def export_and_check(model: str, adapter: str, backend: str, precision: str) -> list[str]:
+    from deixis.calib.synth import synthesize
     from deixis.export.pipeline import export
+    from deixis.models.source import Source
 
     with TemporaryDirectory() as scratch:
-        bundle = Path(scratch) / "bundle"
-        export(model, bundle, adapter=adapter, backend=backend, precision=precision)
+        bundle, calib = Path(scratch) / "bundle", None
+        if precision == "w8a8":
+            joints = Source(model, adapter).hint.joints
+            calib = synthesize(Path(scratch) / "scenes", questions=12, convention=joints)
+        export(model, bundle, adapter=adapter, backend=backend, precision=precision, calib=calib)
         return check(bundle)
 
 

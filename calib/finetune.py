@@ -80,7 +80,8 @@ def _examples(
     items: Sequence[Item], viewer: Viewer, prompter: Prompter, gate: Gate, open_answers: bool
 ) -> list[Example]:
     examples, stop = [], prompter.layout.stop_ids[0]
-    for item, footage in zip(items, viewer.view(items), strict=True):
+    footages = viewer.view(items[0].video, [item.keypoints for item in items])
+    for item, footage in zip(items, footages, strict=True):
         slots = [Slot(shot.time, gate.passes(shot.hand)) for shot in footage.shots]
         pictures = [shot.picture for shot in footage.shots]
         joints = [shot.hand.joints for shot in footage.shots if shot.hand and gate.passes(shot.hand)]

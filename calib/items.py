@@ -73,5 +73,10 @@ def find_file(folder: Path, text: str) -> Path:
     return path.resolve()
 
 
+def video_digest(path: Path) -> str:
+    """Of a video's contents, whatever its name."""
+    return digest([sha256(file) for file in _files(path)])[:16]
+
+
 def _files(path: Path) -> list[Path]:
     return list_frames(path) if path.is_dir() else [path]

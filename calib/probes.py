@@ -1,14 +1,18 @@
 """The built-in probes, and the full-precision model's answers to them."""
 
+import gc
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 
 from deixis.calib.gestures import point_at
+from deixis.calib.ranges import Range, range_arrays, ranges_from, recording
 from deixis.calib.scenes import HEIGHT, WIDTH, random_scene
+from deixis.calib.store import keep, place, recall
 from deixis.models.reference import Reference
 from deixis.models.source import Source
-from deixis.runtime.golden import Golden, Probe
+from deixis.runtime.golden import Golden, Probe, golden_from
 from deixis.runtime.prompt import Prompter
 from deixis.runtime.types import Floats, Progress
 
@@ -50,7 +54,24 @@ CHECKS = ProbeSet(
 )
 
 
-def run_probes(
+def probe(source: Source, weights: str, room: float, progress: Progress) -> tuple[dict[str, Range], Golden]:
+    """Cached by `weights`, the hash of the source. The model is let go before this returns."""
+    architecture = source.architecture
+    rules = [each.model_dump(mode="json") for each in (architecture.prompt, architecture.pixels)]
+    path = place("probes", weights, room, rules, repr((RANGES, CHECKS))).with_suffix(".npz")
+    if (arrays := recall(path)) is None:
+        prompter, reference = source.prompter(), Reference(source, room)
+        with recording(reference, architecture.linears) as ranges:
+            _run(RANGES, source, reference, prompter, progress)
+        arrays = _run(CHECKS, source, reference, prompter, progress).arrays() | range_arrays(ranges)
+        del reference
+        gc.collect()  # PEFT's layers and their hooks hold the model in cycles.
+        with suppress(OSError):
+            keep(path, arrays)
+    return ranges_from(arrays), golden_from(arrays)
+
+
+def _run(
     probe_set: ProbeSet, source: Source, reference: Reference, prompter: Prompter, progress: Progress
 ) -> Golden:
     rng = np.random.default_rng(probe_set.seed)

@@ -2,22 +2,48 @@
 
 from dataclasses import dataclass
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from deixis.runtime.types import Floats
 
-_FP8_MAX = 448
+FP8_MAX = 448
 _SLICE = 64
 """Outputs rounded at a time, so that a matrix of gigabytes needs no working copies."""
 
 
+@dataclass(frozen=True)
+class Form:
+    """How a matrix is stored: as fp8, or as integers of `bits`."""
+
+    bits: int
+    block: int | None = None
+    """The inputs that share a scale. With none, each output has one scale."""
+    scale_type: type[np.float32] | type[np.float16] = np.float16
+    smooth: bool = False
+    fp8: bool = False
+
+    def __str__(self) -> str:
+        parts = ("fp" if self.fp8 else "int", self.bits, self.block, self.scale_type.__name__, self.smooth)
+        return "-".join(map(str, parts))
+
+
 @dataclass(frozen=True, eq=False)
 class Quantized:
-    """Each scale covers one block of the inputs of one output."""
+    """Each scale covers one block of the inputs of one output. An fp8 value is held as its byte."""
 
     values: NDArray[np.int8]
     scales: NDArray[np.floating]
+
+
+def round_plainly(matrix: Floats, form: Form) -> Quantized:
+    """It may overwrite `matrix`."""
+    if not form.fp8:
+        return quantize(matrix, form.bits, form.block or len(matrix), form.scale_type)
+    scales = fp8_scale(largest(matrix, 0)[None], form.scale_type)
+    matrix /= scales.astype(np.float32)
+    return Quantized(matrix.astype(ml_dtypes.float8_e4m3fn).view(np.int8), scales)
 
 
 def quantize(matrix: Floats, bits: int, block: int, scale_type: DTypeLike = np.float32) -> Quantized:
@@ -40,7 +66,11 @@ def largest(matrix: Floats, axis: int) -> Floats:
 
 def fp8_scale(peak: Floats, scale_type: DTypeLike) -> NDArray[np.floating]:
     """The scale that takes `peak` to the top of E4M3's range."""
-    return _storable(peak / _FP8_MAX, scale_type)
+    return _storable(peak / FP8_MAX, scale_type)
+
+
+def int8_scale(peak: Floats, scale_type: DTypeLike) -> NDArray[np.floating]:
+    return _storable(peak / 127, scale_type)
 
 
 def smoothing(matrix: Floats, input_range: Floats) -> Floats:

@@ -1,21 +1,14 @@
 """Recipes: ordered rules from a layer's name to its precision. The first match wins."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from typing import NamedTuple
 
+from deixis.errors import InputError
 from deixis.runtime.manifest import Limits, Precision
 
-
-@dataclass(frozen=True)
-class Recipe:
-    """Rules cover linear layers. Norms, positions, the patch embedding and the adapter are always fp32."""
-
-    rules: tuple[tuple[str, Precision], ...]
-    limits: Limits
-
-    def resolve(self, layers: Iterable[str]) -> dict[str, Precision]:
-        return {name: next(p for pattern, p in self.rules if fnmatchcase(name, pattern)) for name in layers}
+Rules = tuple[tuple[str, Precision], ...]
 
 
 def _limits(vision_error: float, logits_error: float, kl: float) -> Limits:
@@ -28,22 +21,94 @@ def _limits(vision_error: float, logits_error: float, kl: float) -> Limits:
     )
 
 
-RECIPES: dict[str, Recipe] = {
-    "fp32": Recipe((("*", "fp32"),), _limits(1e-3, 1e-3, 1e-6)),
-    "fp16": Recipe((("*", "fp16"),), _limits(0.02, 0.02, 1e-3)),
-    "int8": Recipe((("*", "int8"),), _limits(0.2, 0.1, 0.05)),
-    "fp8": Recipe(
-        (
-            ("*.fc2", "int8"),
-            ("*.down", "int8"),
-            ("projector", "int8"),
-            ("decoder.head", "int8"),
-            ("*", "fp8"),
-        ),
-        _limits(0.2, 0.3, 0.3),
-    ),
-    "int4": Recipe(
-        (("decoder.*.gate", "int4"), ("decoder.*.up", "int4"), ("decoder.*.o", "int4"), ("*", "int8")),
-        _limits(0.2, 0.45, 0.5),
-    ),
+LIMITS: dict[Precision, Limits] = {
+    "fp32": _limits(1e-3, 1e-3, 1e-6),
+    "fp16": _limits(0.02, 0.02, 1e-3),
+    "int8": _limits(0.2, 0.1, 0.05),
+    "w8a8": _limits(0.2, 0.3, 0.3),
+    "fp8": _limits(0.2, 0.3, 0.3),
+    "int4": _limits(0.2, 0.45, 0.5),
 }
+"""From the tightest to the loosest."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Rules cover linear layers. Norms, positions, the patch embedding and the adapter are always fp32."""
+
+    name: str
+    rules: Rules
+    limits: Limits
+    decoder_bits: float | None = None
+    """If set, the decoder's layers are ranked, and go from int4 to int8 until it has this many a weight."""
+
+    def resolve(self, layers: Collection[str]) -> dict[str, Precision]:
+        found = {name: [p for pattern, p in self.rules if fnmatchcase(name, pattern)] for name in layers}
+        if unmatched := [name for name in found if not found[name]]:
+            raise InputError(f'No rule of the recipe matches {unmatched[0]}. End it with "*" = "int8".')
+        return {name: each[0] for name, each in found.items()}
+
+    def require_each_rule_used(self, layers: Collection[str]) -> None:
+        """A misspelt or shadowed rule would change nothing, unseen."""
+        left = set(layers)
+        for pattern, _ in self.rules:
+            if not (matched := {name for name in layers if fnmatchcase(name, pattern)}):
+                some = ", ".join(list(layers)[:: -(-len(layers) // 4)])
+                raise InputError(f"The recipe's {pattern!r} matches no layer. They are named like {some}.")
+            if not matched & left and pattern != "*":
+                raise InputError(
+                    f"The recipe's {pattern!r} comes after rules that take its layers. Move it up."
+                )
+            left -= matched
+
+    @property
+    def precisions(self) -> set[Precision]:
+        return {precision for _, precision in self.rules}
+
+
+def recipe_of(name: str, rules: Rules, decoder_bits: float | None = None) -> Recipe:
+    """With the limits of its coarsest precision."""
+    used = {precision for _, precision in rules}
+    return Recipe(name, rules, [LIMITS[each] for each in LIMITS if each in used][-1], decoder_bits)
+
+
+class Choice(NamedTuple):
+    """A layer at one precision: all of its bits, and the KL that it is expected to cause."""
+
+    bits: float
+    effect: float
+
+
+def raised_layers(choices: Mapping[str, tuple[Choice, Choice]], bits: float) -> set[str]:
+    """Those that take their second, larger choice, by the error that it saves for each bit, within `bits`."""
+
+    def gain(name: str) -> float:
+        small, large = choices[name]
+        return (small.effect - large.effect) / max(large.bits - small.bits, 1)
+
+    raised, spare = set[str](), bits - sum(small.bits for small, _ in choices.values())
+    for name in sorted(choices, key=gain, reverse=True):
+        if (cost := choices[name][1].bits - choices[name][0].bits) <= spare:
+            raised.add(name)
+            spare -= cost
+    return raised
+
+
+_LOUD: Rules = (("*.fc2", "int8"), ("*.down", "int8"), ("projector*", "int8"), ("decoder.head", "int8"))
+"""A few channels of their inputs are so large that one fixed scale would lose the rest."""
+STATIC_VISION: Rules = (("vision.*.fc2", "int8"), ("vision.*", "w8a8"))
+INT4_BITS = 5.5
+
+_RULES: dict[str, Rules] = {
+    "fp32": (("*", "fp32"),),
+    "fp16": (("*", "fp16"),),
+    "int8": (("*", "int8"),),
+    "w8a8": (*_LOUD, ("*", "w8a8")),
+    "fp8": (*_LOUD, ("*", "fp8")),
+    "int4": (("decoder.*.gate", "int4"), ("decoder.*.up", "int4"), ("decoder.*.o", "int4"), ("*", "int8")),
+}
+RECIPES = {name: recipe_of(name, rules) for name, rules in _RULES.items()}
+
+
+def ranked_recipe(name: str, decoder_bits: float) -> Recipe:
+    return recipe_of(name, (("decoder.*", "int4"), ("*", "int8")), decoder_bits)

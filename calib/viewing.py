@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from deixis.calib.items import Item
 from deixis.runtime.hands.hand import Convention, HandSource
 from deixis.runtime.hands.keypoints import KeypointFile, read_keypoints
 from deixis.runtime.media.opening import open_clip
@@ -22,12 +21,12 @@ class Viewer:
     convention: Convention
     estimator: Callable[[], HandSource | None]
 
-    def view(self, items: Sequence[Item]) -> list[Footage]:
-        """For questions about one video, which is decoded once."""
-        files = list(dict.fromkeys(item.keypoints for item in items))
+    def view(self, video: Path, keypoints: Sequence[Path | None]) -> list[Footage]:
+        """One for each question's keypoint file. The video is decoded once."""
+        files = list(dict.fromkeys(keypoints))
         sources = [self._source(file) for file in files]
-        footages = read_footages(open_clip(items[0].video), self.sampling, self.pixels, sources)
-        return [footages[files.index(item.keypoints)] for item in items]
+        footages = read_footages(open_clip(video), self.sampling, self.pixels, sources)
+        return [footages[files.index(file)] for file in keypoints]
 
     def _source(self, file: Path | None) -> HandSource | KeypointFile | None:
         return self.estimator() if file is None else read_keypoints(file, self.convention)

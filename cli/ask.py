@@ -25,15 +25,19 @@ def ask(
     fps: shared.Fps = None,
     max_tokens: shared.MaxTokens = 128,
     draw: Annotated[Path | None, Option(metavar="OUT.png", help="Draw the answer's boxes.")] = None,
+    reuse: shared.Reuse = 0,
     provider: shared.Provider = "auto",
     threads: shared.Threads = None,
     as_json: shared.Json = False,
 ) -> None:
     """Answer a question about a video, a photo or a folder of frames."""
+    from deixis.runtime.heap import share_one_heap
+
+    share_one_heap()
     from deixis.runtime.model import load
 
     with progress() as report:
-        answer = load(bundle, provider=provider, threads=threads, progress=report).ask(
+        answer = load(bundle, provider=provider, threads=threads, reuse=reuse, progress=report).ask(
             video,
             question,
             option or (),

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from deixis.cli import options as shared
-from deixis.cli.console import progress, say, say_json, say_table
+from deixis.cli.console import progress, say, say_json, say_table, tell
 
 if TYPE_CHECKING:
     from deixis.parity.referral import Scores
@@ -43,6 +43,8 @@ def evaluate(
             output=output,
             progress=report,
         )
+    for note in result.notes:
+        tell(f"Note: {note}")
     if as_json:
         say_json(asdict(result))
         return

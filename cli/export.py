@@ -3,13 +3,15 @@
 import json
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Option
 
 from deixis.cli import options as shared
 from deixis.cli.console import progress, say, say_json, say_next, tell
+from deixis.cli.search import show_search
 from deixis.cli.verify import show_verification
+from deixis.errors import InputError
 
 if TYPE_CHECKING:
     from deixis.export.pipeline import Exported
@@ -21,7 +23,20 @@ def export(
     adapter: shared.Adapter = None,
     backend: shared.Backend = None,
     device: Annotated[str | None, Option(metavar="NAME", help=shared.DEVICE_HELP)] = None,
-    precision: shared.Precision = None,
+    precision: Annotated[
+        str | None,
+        Option(
+            metavar="fp32|fp16|int8|w8a8|fp8|int4|auto",
+            help=f"auto finds the smallest that passes parity on --calib. {shared.PRECISION_HELP}",
+        ),
+    ] = None,
+    calib: Annotated[
+        Path | None,
+        Option(metavar="QUESTIONS", help="A question file or a folder of videos, to calibrate on."),
+    ] = None,
+    recipe: Annotated[
+        Path | None, Option(metavar="FILE", help="A precision for each layer, as `deixis recipe` prints it.")
+    ] = None,
     frames: shared.Frames = None,
     hands: Annotated[
         Literal["mediapipe", "none"] | None,
@@ -29,24 +44,39 @@ def export(
     ] = None,
     hand_models: shared.HandModels = None,
     context: Annotated[int | None, Option(help="The most tokens in a prompt and its answer.")] = None,
+    tolerance: Annotated[
+        float | None,
+        Option(metavar="POINTS", help="For auto: the drop in accuracy that may pass. Default: 2."),
+    ] = None,
+    minutes: Annotated[float | None, Option(help="For auto: when to stop. Default: 120.")] = None,
+    plot: Annotated[
+        Path | None, Option(metavar="OUT.html", help="For auto: its plot. Default: BUNDLE.search.html.")
+    ] = None,
     as_json: shared.Json = False,
 ) -> None:
     """Convert a checkpoint and its adapter to a bundle, and check it against full precision."""
+    common: dict[str, Any] = {"adapter": adapter, "backend": backend, "device": device, "frames": frames}
+    common |= {"hands": hands, "hand_models": hand_models, "context": context}
+    limits: dict[str, Any] = {"tolerance": tolerance, "minutes": minutes, "plot": plot}
+    limits = {name: value for name, value in limits.items() if value is not None}
+    if precision == "auto":
+        if calib is None or recipe is not None:
+            raise InputError(
+                "--precision auto finds its own recipe. Give it --calib QUESTIONS, and no --recipe."
+            )
+        from deixis.parity.search import search
+
+        with progress() as report:
+            found = search(model, output, calib, **common, **limits, progress=report)
+        show_search(found, as_json)
+        return
+    if limits:
+        raise InputError(f"--{next(iter(limits))} is for --precision auto. Leave it out.")
     from deixis.export import pipeline
 
     with progress() as report:
         exported = pipeline.export(
-            model,
-            output,
-            adapter=adapter,
-            backend=backend,
-            device=device,
-            precision=precision,
-            frames=frames,
-            hands=hands,
-            hand_models=hand_models,
-            context=context,
-            progress=report,
+            model, output, precision=precision, recipe=recipe, calib=calib, **common, progress=report
         )
     for note in exported.notes:
         tell(f"Note: {note}")
@@ -79,6 +109,9 @@ def show_export(exported: "Exported") -> None:
     bits = ", ".join(f"{part} {each:.1f}" for part, each in exported.bits_per_weight.items())
     say(f"Wrote {bundle.folder}: {manifest.backend}, {manifest.precision}, {bundle.bytes / 1e6:,.0f} MB.")
     say(f"Bits a weight: {bits}.")
+    if seen := manifest.calibration:
+        kinds = ", ".join(f"{count:,} {kind}" for kind, count in seen.positions.items())
+        say(f"Calibrated on {len(seen.videos)} videos: {kinds} positions, in prompts up to {seen.longest:,}.")
     order = "before" if manifest.prompt.question_first else "after"
     sampling, hands = manifest.sampling, manifest.hands
     say(f"Input: {sampling.frames} frames (spacing: {sampling.spacing}), with the question {order} them.")

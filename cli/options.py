@@ -30,13 +30,8 @@ Backend = Annotated[
     Literal["onnx", "trt", "gguf"] | None,
     Option(help="The runtime to write for. Default: trt for a GPU, else onnx."),
 ]
-Precision = Annotated[
-    str | None,
-    Option(
-        metavar="fp32|fp16|int8|fp8|int4",
-        help="For gguf, also a type such as Q5_K_M. Default: the best that fits the device, or else int8.",
-    ),
-]
+PRECISION_HELP = "For gguf, also a type such as Q5_K_M. Default: the best that fits the device, or else int8."
+Precision = Annotated[str | None, Option(metavar="fp32|fp16|int8|w8a8|fp8|int4", help=PRECISION_HELP)]
 DEVICE_HELP = "A profile from `deixis devices`, or your own TOML file."
 Questions = Annotated[Path, Argument(help="A question file: JSON Lines, JSON or CSV; or HOI-QA's folder.")]
 Official = Annotated[
@@ -45,6 +40,9 @@ Official = Annotated[
 MaxTokens = Annotated[int, Option(help="The longest open answer.")]
 Window = Annotated[int | None, Option(help="The most frames in the window. Default: the model's own number.")]
 Rate = Annotated[float, Option(help="The most frames a second that go to the model.")]
+Reuse = Annotated[
+    float, Option(metavar="LEVELS", help="Don't encode a frame this close to the last one encoded. Try 16.")
+]
 OneCache = Annotated[
     bool, Option("--one-cache", help="Save a second KV cache. Some questions then wait for a rebuild.")
 ]

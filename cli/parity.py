@@ -33,6 +33,7 @@ def parity(
     drop: shared.Drop = "hand",
     official: shared.Official = False,
     stream: Annotated[bool, Option("--stream", help="Ask the bundle as a live session does.")] = False,
+    reuse: shared.Reuse = 0,
     provider: shared.Provider = "auto",
     as_json: shared.Json = False,
 ) -> None:
@@ -52,6 +53,7 @@ def parity(
             drop=drop,
             official=official,
             stream=stream,
+            reuse=reuse,
             provider=provider,
             report=report,
             progress=show,

@@ -19,6 +19,7 @@ def serve(
     rate: shared.Rate = 4,
     tau: shared.Tau = None,
     one_cache: shared.OneCache = False,
+    reuse: shared.Reuse = 0,
     provider: shared.Provider = "auto",
     threads: shared.Threads = None,
 ) -> None:
@@ -28,7 +29,7 @@ def serve(
 
     with listen(host, port, token) as socket, suppress(KeyboardInterrupt):
         with progress() as report:
-            model = load(bundle, provider=provider, threads=threads, progress=report)
+            model = load(bundle, provider=provider, threads=threads, reuse=reuse, progress=report)
         settings = {"frames": frames, "rate": rate, "tau": tau, "one_cache": one_cache}
         app = create_app(model, token=token, names=[host, *(allow_host or ())], **settings)
         address = f"{f'[{host}]' if ':' in host else host}:{socket.getsockname()[1]}"

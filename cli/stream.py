@@ -29,6 +29,7 @@ def stream(
     loop: Annotated[bool, Option("--loop", help="Play a file again and again.")] = False,
     one_cache: shared.OneCache = False,
     max_tokens: shared.MaxTokens = 128,
+    reuse: shared.Reuse = 0,
     provider: shared.Provider = "auto",
     threads: shared.Threads = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object a line, for each answer.")] = False,
@@ -43,7 +44,7 @@ def stream(
     check_max_tokens(max_tokens)
     found = find_source(source, loop)
     with progress() as report:
-        model = load(bundle, provider=provider, threads=threads, progress=report)
+        model = load(bundle, provider=provider, threads=threads, reuse=reuse, progress=report)
     session = Session(model, frames=frames, rate=rate, tau=tau, drop=drop, one_cache=one_cache)
     with session, suppress(KeyboardInterrupt), Feed(found, session) as feed:
         tell(f"Watching {found.name} on {model.runner.provider}. Ask: What is this? | a mug | a pen")

@@ -32,6 +32,7 @@ def verify(
         if stored is not None:
             kind = "live questions" if stored.stream else "questions"
             scope = f"{stored.questions} {kind} at a tolerance of {stored.tolerance:g}"
+            scope += f" with --reuse {stored.reuse:g}" * bool(stored.reuse)
             say(f"Parity: {stored.verdict}, on {scope}, measured on {stored.provider} on {stored.date}.")
     verification.require(f"On this machine, {bundle}", "Don't deploy it here; try a higher --precision.")
     if not as_json:

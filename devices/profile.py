@@ -45,7 +45,7 @@ class Device(BaseModel):
 
 def gpu_precisions(sm: int) -> tuple[str, ...]:
     """Quantized weights need Ampere, and fp8 needs Ada."""
-    return ("fp32", "fp16") + ("int8", "int4") * (sm >= 80) + ("fp8",) * (sm >= 89)
+    return ("fp32", "fp16") + ("int8", "w8a8", "int4") * (sm >= 80) + ("fp8",) * (sm >= 89)
 
 
 def device_names() -> list[str]:

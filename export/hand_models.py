@@ -62,10 +62,10 @@ def get_hand_models(folder: str | Path | None) -> dict[HandModel, bytes]:
     return {model: _read(model, Path(folder)) if folder else _download(model) for model in MODELS}
 
 
-def load_estimator(convention: Convention) -> Estimator:
+def load_estimator(convention: Convention, models: str | Path | None = None) -> Estimator:
     """For a checkpoint, which has no bundle to hold one."""
     with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        write_hand_models(get_hand_models(None), Path(folder))
+        write_hand_models(get_hand_models(models), Path(folder))
         return Estimator(cpu_network(Path(folder) / PALM), cpu_network(Path(folder) / LANDMARKS), convention)
 
 

@@ -11,10 +11,11 @@ from onnx import TensorProto, helper
 from onnx.utils import Extractor
 
 from deixis.export.graphs.decoder import HIDDEN
-from deixis.runtime.backends.onnx import step_inputs, vision_session
+from deixis.runtime.backends.onnx import vision_session
+from deixis.runtime.backends.onnx_decoder import CachedDecoder, place_inputs
 from deixis.runtime.backends.runner import Steps, cache_names, finite
 from deixis.runtime.backends.sessions import CPU, cpu_session, session_options
-from deixis.runtime.bundle import ADAPTER, DECODER, Bundle
+from deixis.runtime.bundle import ADAPTER, DECODER, DECODER_CPU, Bundle
 from deixis.runtime.types import Floats, Progress
 
 
@@ -39,7 +40,8 @@ class LayerwiseRunner:
 
     def run_all(self, sequences: Sequence[Steps], progress: Progress) -> Floats:
         vars(self).pop("_vision", None)
-        model, layers = onnx.load(self._bundle.path(DECODER), load_external_data=False), self._shape.layers
+        fused, layers = DECODER_CPU in self._bundle.manifest.files, self._shape.layers
+        model = onnx.load(self._bundle.path(DECODER_CPU if fused else DECODER), load_external_data=False)
         cuts = ["embeddings", *(f"{HIDDEN}.{number}" for number in range(layers))]
         rows = ("new", self._shape.width)
         model.graph.value_info.extend(
@@ -48,12 +50,13 @@ class LayerwiseRunner:
         graph, names = Extractor(model), cache_names(layers)
         for number, (start, end) in enumerate(pairwise(cuts)):
             progress("Checking the decoder", number, layers + 1)
-            past, new = zip(*names[2 * number : 2 * number + 2], strict=True)
-            layer = self._load(graph.extract_model([start, "positions", "mask", *past], [end, *new]))
-            sequences = [list(self._run(layer, steps, start, past)) for steps in sequences]
+            past, new = zip(*(own := names[2 * number : 2 * number + 2]), strict=True)
+            piece = graph.extract_model([start, *place_inputs(0, 1, fused), *past], [end, *new])
+            layer = CachedDecoder(self._load(piece), self._shape, own, fused)
+            sequences = [list(self._run(layer, steps)) for steps in sequences]
             del layer
         head = self._load(graph.extract_model([cuts[-1]], ["logits"]))
-        logits = [head.run(None, {cuts[-1]: step})[0][0] for steps in sequences for step in steps]
+        logits = [head.run(None, {cuts[-1]: step[-1:]})[0][0] for steps in sequences for step in steps]
         return finite(np.stack(logits), "decoder")
 
     def _load(self, piece: onnx.ModelProto) -> ort.InferenceSession:
@@ -66,17 +69,9 @@ class LayerwiseRunner:
             )
         return ort.InferenceSession(piece.SerializeToString(), options, providers=[CPU])
 
-    def _run(
-        self, layer: ort.InferenceSession, steps: Steps, name: str, past: Sequence[str]
-    ) -> Iterator[Floats]:
-        shape = self._shape
-        cache = [np.zeros((0, shape.kv_heads, shape.head_size), shape.cache_dtype)] * 2
+    def _run(self, layer: CachedDecoder, steps: Steps) -> Iterator[Floats]:
+        chunk, past = self._shape.chunk, 0
         for step in steps:
-            done = []
-            for start in range(0, len(step), shape.chunk):
-                inputs = step_inputs(step[start : start + shape.chunk], len(cache[0]))
-                inputs[name] = inputs.pop("embeddings")
-                hidden, *new = layer.run(None, inputs | dict(zip(past, cache, strict=True)))
-                cache = [np.concatenate(pair) for pair in zip(cache, new, strict=True)]
-                done.append(hidden)
-            yield np.concatenate(done)
+            starts = range(0, len(step), chunk)
+            yield np.concatenate([layer.step(step[at : at + chunk], past + at) for at in starts])
+            past += len(step)

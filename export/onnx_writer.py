@@ -1,26 +1,21 @@
 """The ONNX backend's writer."""
 
-from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import numpy as np
 
 from deixis.calib.quantize import largest
-from deixis.calib.ranges import HALF_LIMIT, Range
-from deixis.calib.recipe import RECIPES
+from deixis.calib.ranges import HALF_LIMIT
 from deixis.export.graphs.adapter import build_adapter
 from deixis.export.graphs.builder import Graph, WeightFile
-from deixis.export.graphs.decoder import build_decoder
-from deixis.export.graphs.layers import LayerPlan, Layers
+from deixis.export.graphs.decoder import build_decoder, can_fuse
+from deixis.export.graphs.layers import Layers
 from deixis.export.graphs.vision import build_vision
-from deixis.export.written import Written
+from deixis.export.job import Job, Written
+from deixis.export.layer_plan import LayerPlan
 from deixis.models.source import Source
-from deixis.runtime.bundle import ADAPTER, DECODER, EMBEDDINGS, VISION, VISION_CPU
+from deixis.runtime.bundle import ADAPTER, DECODER, DECODER_CPU, EMBEDDINGS, VISION, VISION_CPU
 from deixis.runtime.manifest import Precision
-from deixis.runtime.types import Progress
-
-PlanLayer = Callable[[str, Precision, int, bool], LayerPlan]
-"""From a layer's name, its precision, its number of inputs, and whether its values fit fp16."""
 
 
 def plan_layer(name: str, precision: Precision, inputs: int, fits_half: bool) -> LayerPlan:
@@ -34,56 +29,41 @@ def plan_layer(name: str, precision: Precision, inputs: int, fits_half: bool) ->
     return LayerPlan(precision, np.float32, block, smooth=True, integer=integer)
 
 
-def write_graphs(
-    folder: Path,
-    source: Source,
-    precision: str,
-    ranges: Mapping[str, Range],
-    context: int,
-    progress: Progress,
-    *,
-    plan_layer: PlanLayer = plan_layer,
-    tuned: bool = True,
-) -> Written:
-    """The portable graphs and, if `tuned`, a vision graph for CPUs that shares the portable one's weights."""
-    architecture, recipe = source.architecture, RECIPES[precision]
-    plan = {
-        name: plan_layer(name, wanted, len(ranges[name].inputs), ranges[name].fits_half)
-        for name, wanted in recipe.resolve(architecture.linears).items()
-    }
+def write_graphs(folder: Path, job: Job, *, tuned: bool = True) -> Written:
+    """The portable graphs and, if `tuned`, graphs for CPUs that share the portable ones' weights."""
+    source, plan, architecture = job.source, job.plan, job.source.architecture
     cached = [plan[f"decoder.{n}.{part}"] for n in range(architecture.decoder.layers) for part in "kv"]
-    shape = architecture.shape(context, half_cache=all(layer.compute is np.float16 for layer in cached))
-    _write_embeddings(source, folder, half=precision != "fp32")
-    progress("Writing the vision encoder", 0, 1)
-    bits = {"vision encoder": write_vision(folder, source, plan, ranges, tuned)}
+    shape = architecture.shape(job.context, half_cache=all(layer.compute is np.float16 for layer in cached))
+    _write_embeddings(source, folder, half=not job.exact)
+    job.progress("Writing the vision encoder", 0, 1)
+    bits = {"vision encoder": write_vision(folder, job, tuned)}
     if source.keypoint_adapter is not None:
         graph = Graph(WeightFile(folder / f"{ADAPTER}.data"))
         build_adapter(graph, source.keypoint_adapter)
         graph.save(folder / ADAPTER)
-    progress("Writing the decoder", 0, 1)
-    graph = Graph(weights := WeightFile(folder / f"{DECODER}.data"))
-    build_decoder(Layers(graph, source, plan, ranges), shape)
-    graph.save(folder / DECODER)
+    job.progress("Writing the decoder", 0, 1)
+    weights = WeightFile(folder / f"{DECODER}.data")
+    for name in (DECODER, DECODER_CPU) if tuned and can_fuse(shape) else (DECODER,):
+        graph = Graph(weights)
+        build_decoder(Layers(graph, job, tuned=name == DECODER_CPU), shape)
+        graph.save(folder / name)
     half = any(layer.compute is np.float16 for layer in plan.values())
     return Written(
         recipe={name: str(layer) for name, layer in plan.items()},
         shape=shape,
-        limits=recipe.limits,
         bits=bits | {"decoder": weights.bits_per_weight(plan)},
-        widened=[name for name in plan if half and not ranges[name].fits_half],
+        widened=[name for name in plan if half and not job.ranges[name].fits_half],
     )
 
 
-def write_vision(
-    folder: Path, source: Source, plan: Mapping[str, LayerPlan], ranges: Mapping[str, Range], tuned: bool
-) -> float:
+def write_vision(folder: Path, job: Job, tuned: bool) -> float:
     """Returns the bits a weight."""
     weights = WeightFile(folder / f"{VISION}.data")
     for name in (VISION, VISION_CPU) if tuned else (VISION,):
         graph = Graph(weights)
-        build_vision(Layers(graph, source, plan, ranges, tuned=name == VISION_CPU))
+        build_vision(Layers(graph, job, tuned=name == VISION_CPU))
         graph.save(folder / name)
-    return weights.bits_per_weight(plan)
+    return weights.bits_per_weight(job.plan)
 
 
 def _write_embeddings(source: Source, folder: Path, half: bool) -> None:

@@ -1,30 +1,40 @@
 """From a checkpoint and an adapter to a bundle that has checked itself."""
 
-import gc
 import os
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Literal
 
-from deixis.calib.probes import CHECKS, RANGES, run_probes
-from deixis.calib.ranges import Range, recording
+from deixis.calib.calibration import Calibration
+from deixis.calib.material import Material, read_material
+from deixis.calib.probes import probe
+from deixis.calib.recipe import Recipe
+from deixis.calib.recipe_file import read_recipe
 from deixis.devices.memory import EXPORT_ROOM
 from deixis.errors import CheckError, InputError
-from deixis.export.hand_models import FOLDER_VARIABLE, HandModel, get_hand_models, write_hand_models
+from deixis.export.hand_models import (
+    FOLDER_VARIABLE,
+    HandModel,
+    get_hand_models,
+    load_estimator,
+    write_hand_models,
+)
+from deixis.export.job import Job
+from deixis.export.layer_plan import plan_layers
 from deixis.export.layerwise import LayerwiseRunner
 from deixis.export.planning import plan_for, require_room
 from deixis.export.staging import staging
-from deixis.export.target import find_target
+from deixis.export.target import Target, find_target
 from deixis.export.trt_writer import check_graph, write_engines
-from deixis.models.reference import Reference
 from deixis.models.source import Source
 from deixis.models.tokenizer import read_tokenizer
 from deixis.runtime.answer import NO_ADAPTER
 from deixis.runtime.backends.gguf import GgufRunner
 from deixis.runtime.backends.onnx import OnnxRunner
-from deixis.runtime.bundle import GOLDEN, TOKENIZER, Bundle, sha256
-from deixis.runtime.cache import remember_sources
+from deixis.runtime.bundle import DECODER_CPU, GOLDEN, TOKENIZER, VISION_CPU, Bundle, sha256
+from deixis.runtime.cache import remember_sources, weights_digest
 from deixis.runtime.llama.library import llama
 from deixis.runtime.manifest import (
     Backend,
@@ -58,6 +68,8 @@ def export(
     backend: Backend | None = None,
     device: str | Path | None = None,
     precision: str | None = None,
+    recipe: str | Path | Recipe | None = None,
+    calib: str | Path | Material | None = None,
     frames: int | None = None,
     hands: Literal["mediapipe", "none"] | None = None,
     hand_models: str | Path | None = None,
@@ -67,39 +79,57 @@ def export(
     """Raises `InputError` for bad input and `CheckError` for a broken result; `output` is then untouched.
 
     With a device, the plan comes first, and gives the default precision. With none, that is int8.
+    `calib` is a question file or a folder of videos, and `recipe` a TOML file.
     """
-    target = find_target(backend, device)
-    precision = target.resolve(precision)
+    target, calibrated = find_target(backend, device), calib is not None
+    recipe = _recipe(target, precision, recipe, calibrated)
+    material = calib if calib is None or isinstance(calib, Material) else read_material(calib)
     if target.backend == "gguf":
         llama()
     compiler = open_library(RTX) if target.compiles else None
     if target.device is not None:
         planned = plan_for(
-            model, target, adapter=adapter, precision=precision, frames=frames, context=context
+            model,
+            target,
+            adapter=adapter,
+            recipe=recipe,
+            frames=frames,
+            context=context,
+            calibrated=calibrated,
         )
         require_room(planned)
         precision = planned.precision
         if target.on_gpu or target.backend == "gguf":  # These take all of the KV cache, used or not.
             context = planned.context
-    precision = precision or "int8"
+    recipe = recipe or target.recipe(precision or "int8", calibrated)
 
     with staging(Path(output)) as folder:
         progress("Fetching and reading the checkpoint", 0, 1)
         source = Source(model, adapter)
         architecture, sees_hands = source.architecture, source.keypoint_adapter is not None
+        if recipe.name == "custom":
+            recipe.require_each_rule_used(architecture.linears)
+        recipe.resolve(architecture.linears)
         context, sampling = _context(source, context), architecture.sampling.with_frames(frames)
         estimator = _estimator(hands, hand_models, sees_hands)
         origins = source.origins()
         if estimator:
             origins["hands"] = write_hand_models(estimator, folder)
 
-        ranges = _run_reference(source, folder, progress)
-        gc.collect()  # PEFT's layers and their hooks hold the model in cycles.
-        written = target.write(folder, source, precision, ranges, context, progress)
+        _write_tokenizer(source, folder)
+        ranges, golden = probe(source, weights := weights_digest(origins), EXPORT_ROOM, progress)
+        golden.save(folder / GOLDEN)
+        calibration = None
+        if material is not None:
+            tracker = cache(lambda: load_estimator(source.hint.joints, hand_models) if sees_hands else None)
+            calibration = Calibration(source, weights, material, sampling.frames, ranges, tracker, progress)
+            ranges = calibration.ranges
+        plan = plan_layers(architecture, recipe, target.plan_layer(architecture), ranges, calibration)
+        written = target.write(folder, Job(source, recipe, plan, ranges, calibration, context, progress))
         manifest = Manifest(
             backend=target.backend,
             device=None if target.device is None else target.device.name,
-            precision=precision,
+            precision=recipe.name,
             family=architecture.family,
             origins=origins,
             recipe=written.recipe,
@@ -113,15 +143,17 @@ def export(
                 convention=source.hint.joints,
                 tau=source.hint.tau,
             ),
-            limits=written.limits,
+            limits=recipe.limits,
             table=written.table,
             engines={},
             files=_records(folder),
             choices=architecture.notes,
+            calibration=calibration.record if calibration else None,
         )
         staged, verification = _check(Bundle(folder, manifest), architecture.parameters, progress)
         manifest = staged.manifest
-        verification.require(f"The {precision} export", "Nothing was written. Try a higher --precision.")
+        mend = "a higher --precision" if calibrated else "--calib, or a higher --precision"
+        verification.require(f"The {recipe.name} export", f"Nothing was written. Try {mend}.")
         if target.backend == "trt":
             for graph in folder.glob("*.onnx"):
                 check_graph(graph)
@@ -136,11 +168,28 @@ def export(
         notes.append(f"These compute in fp32, since fp16 can't hold their values: {', '.join(widened)}.")
     if (whole := verification.checks[-1].value) > _CLOSE_KL:
         notes.append(
-            f"At a mean KL of {whole:.2f}, some answers will differ. A higher --precision is closer."
+            f"The mean KL on the built-in probes is {whole:.2f}, so some answers will differ. "
+            f"To come closer, try {mend}."
         )
+    if sees_hands and calibration and not calibration.record.positions["hand"]:
+        notes.append("No calibration frame had a hand. Calibrate on videos in which someone points.")
     if not sees_hands:
         notes.append(NO_ADAPTER)
     return Exported(Bundle(Path(output), read_manifest(Path(output))), verification, written.bits, notes)
+
+
+def _recipe(
+    target: Target, precision: str | None, recipe: str | Path | Recipe | None, calibrated: bool
+) -> Recipe | None:
+    if precision == "auto":
+        raise InputError(
+            "For the precision auto, call deixis.parity.search.search, which judges each bundle."
+        )
+    if recipe is not None and precision is not None:
+        raise InputError("--recipe gives each layer its precision. Leave out --precision.")
+    if recipe is not None:
+        return target.admit(recipe if isinstance(recipe, Recipe) else read_recipe(recipe), calibrated)
+    return None if precision is None else target.admit(target.recipe(precision, calibrated), calibrated)
 
 
 def _estimator(hands: str | None, folder: str | Path | None, sees_hands: bool) -> dict[HandModel, bytes]:
@@ -158,30 +207,20 @@ def _context(source: Source, context: int | None) -> int:
     return context or most
 
 
-def _run_reference(source: Source, folder: Path, progress: Progress) -> dict[str, Range]:
-    """Writes the tokenizer and the golden data. The model is let go before any graph is loaded."""
-    architecture = source.architecture
+def _write_tokenizer(source: Source, folder: Path) -> None:
     tokenizer = read_tokenizer(source.checkpoint)
-    if tokenizer.get_vocab_size() > architecture.decoder.vocabulary:
+    if tokenizer.get_vocab_size() > source.architecture.decoder.vocabulary:
         raise InputError(
             f"The tokenizer of {source.checkpoint.name} has more tokens than its model. Check it."
         )
     (folder / TOKENIZER).write_text(tokenizer.to_str(), encoding="utf-8")
-    prompter, reference = source.prompter(), Reference(source, EXPORT_ROOM)
-    with recording(reference, architecture.linears) as ranges:
-        run_probes(RANGES, source, reference, prompter, progress)
-    run_probes(CHECKS, source, reference, prompter, progress).save(folder / GOLDEN)
-    return ranges
 
 
 def _check(bundle: Bundle, parameters: int, progress: Progress) -> tuple[Bundle, Verification]:
     """llama.cpp rounds queries and keys to the cache's type, so a model may need that cache in fp32."""
     manifest = bundle.manifest
     if manifest.backend != "gguf":
-        whole = 4 * parameters <= EXPORT_ROOM
-        return bundle, replay(
-            bundle, OnnxRunner(bundle, "cpu", None) if whole else LayerwiseRunner(bundle), progress
-        )
+        return bundle, _check_graphs(bundle, 4 * parameters <= EXPORT_ROOM, progress)
     if manifest.shape.cache_dtype == "float16":
         with suppress(CheckError):
             if (verification := replay(bundle, GgufRunner(bundle, "cpu", None), progress)).passed:
@@ -189,6 +228,18 @@ def _check(bundle: Bundle, parameters: int, progress: Progress) -> tuple[Bundle,
     shape = manifest.shape.model_copy(update={"cache_dtype": "float32"})
     bundle = Bundle(bundle.folder, manifest.model_copy(update={"shape": shape}))
     return bundle, replay(bundle, GgufRunner(bundle, "cpu", None), progress)
+
+
+def _check_graphs(bundle: Bundle, whole: bool, progress: Progress) -> Verification:
+    """The portable graphs, which a GPU runs, and then the CPU's own."""
+
+    def run(each: Bundle) -> Verification:
+        return replay(each, OnnxRunner(each, "cpu", None) if whole else LayerwiseRunner(each), progress)
+
+    files = bundle.manifest.files
+    portable = {name: files[name] for name in files if name not in (VISION_CPU, DECODER_CPU)}
+    found = run(Bundle(bundle.folder, bundle.manifest.model_copy(update={"files": portable})))
+    return run(bundle) if found.passed and portable != files else found
 
 
 def _records(folder: Path) -> dict[str, FileRecord]:

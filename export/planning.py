@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from deixis.calib.recipe import RECIPES
+from deixis.calib.recipe import RECIPES, Recipe
 from deixis.devices.memory import Estimate, Workload, estimate
 from deixis.devices.profile import GB, Device, read_device
 from deixis.errors import InputError
@@ -55,8 +55,8 @@ def plan(
 ) -> Plan:
     """Reads no weights. With no `precision`, it takes the best one that fits."""
     target = find_target(backend, device)
-    precision = target.resolve(precision)
-    return plan_for(model, target, adapter=adapter, precision=precision, frames=frames)
+    recipe = None if precision is None else target.recipe(precision, False)
+    return plan_for(model, target, adapter=adapter, recipe=recipe, frames=frames)
 
 
 def plan_for(
@@ -64,9 +64,10 @@ def plan_for(
     target: Target,
     *,
     adapter: str | Path | None,
-    precision: str | None,
+    recipe: Recipe | None,
     frames: int | None,
     context: int | None = None,
+    calibrated: bool = False,
 ) -> Plan:
     hint, checkpoint = read_hint(folder := adapter_folder(adapter)), open_checkpoint(model, folder)
     with family_of(checkpoint, hint) as family:
@@ -78,10 +79,12 @@ def plan_for(
 
     def memory(precision: str, frames: int) -> Estimate:
         tokens = context or _context(network, frames)
-        return estimate(_workload(network, target, precision, frames, tokens), device, tensorrt)
+        chosen = recipe if recipe and recipe.name == precision else target.recipe(precision, calibrated)
+        return estimate(_workload(network, target, chosen, frames, tokens), device, tensorrt)
 
     fitting = [each for each in RECIPES if each in target.precisions and memory(each, frames).fits(device)]
-    precision = precision or next((each for each in target.defaults if each in fitting), target.defaults[-1])
+    best: str = next((each for each in target.defaults if each in fitting), target.defaults[-1])
+    precision = recipe.name if recipe else best
     found = memory(precision, frames)
     return Plan(
         device=device.name,
@@ -142,11 +145,11 @@ def _context(network: Network, frames: int) -> int:
     return min(-(-tokens // CHUNK) * CHUNK, network.decoder.context)
 
 
-def _workload(network: Network, target: Target, precision: str, frames: int, tokens: int) -> Workload:
+def _workload(network: Network, target: Target, recipe: Recipe, frames: int, tokens: int) -> Workload:
     vision, decoder = network.vision, network.decoder
     shapes = {name: network.shapes[f"{path}.weight"] for name, path in network.modules.items()}
     shapes |= {name: network.shapes[path] for name, path in network.tensors.items()}
-    bits = target.layer_bits(network, precision)
+    bits = target.layer_bits(network, recipe)
     stored = {name: 4.0 * math.prod(shape) for name, shape in shapes.items() if name != "decoder.embed"}
     stored |= {name: math.prod(shapes[name]) * each / 8 for name, each in bits.items()}
     in_decoder = sum(size for name, size in stored.items() if name.startswith("decoder."))
@@ -154,7 +157,7 @@ def _workload(network: Network, target: Target, precision: str, frames: int, tok
     if target.backend == "onnx" and not target.on_gpu:  # ONNX Runtime widens fp16 on a CPU.
         loaded += sum(stored[name] for name, each in bits.items() if each == 16)
 
-    row = decoder.kv_heads * decoder.head_size * (2 if target.half_cache(precision) else 4)
+    row = decoder.kv_heads * decoder.head_size * (2 if target.half_cache(recipe) else 4)
     patches, inner = vision.grid**2, shapes["decoder.0.up"][0]
     scores = 2 if target.on_gpu else 1  # A CPU's fused attention takes its softmax in place.
     encoding = scores * vision.heads * patches**2 + 2 * patches * shapes["vision.0.fc1"][0]
@@ -166,7 +169,7 @@ def _workload(network: Network, target: Target, precision: str, frames: int, tok
         vision=round(sum(stored.values()) - in_decoder),
         decoder=round(in_decoder),
         loaded=round(loaded),
-        embeddings=math.prod(shapes["decoder.embed"]) * (4 if precision == "fp32" else 2),
+        embeddings=math.prod(shapes["decoder.embed"]) * (4 if recipe.precisions == {"fp32"} else 2),
         cache=2 * decoder.layers * tokens * row,
         activations=4 * (encoding + prefill),
         frames=frames * 3 * patches * vision.patch**2 + 3 * 4 * tokens * decoder.width,

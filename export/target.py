@@ -1,32 +1,28 @@
 """A backend and a device, and what that pair can run."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from deixis.calib.ranges import Range
-from deixis.calib.recipe import RECIPES
+from deixis.calib.recipe import INT4_BITS, LIMITS, RECIPES, STATIC_VISION, Recipe, ranked_recipe
 from deixis.devices.gpu import Driver, NoGpuError, find_gpu
 from deixis.devices.profile import Device, device_names, gpu_precisions, read_device
 from deixis.errors import InputError
 from deixis.export import onnx_writer, trt_writer
-from deixis.export.gguf.encoders import PROJECTORS
-from deixis.export.gguf.types import BITS, canonical, planned_bits
-from deixis.export.gguf.writer import onnx_vision_precision, write_gguf
-from deixis.export.written import Written
+from deixis.export.gguf import writer as gguf_writer
+from deixis.export.gguf.types import BITS, canonical, file_type_recipe, is_file_type, planned_bits, type_name
+from deixis.export.job import Job, Written
+from deixis.export.layer_plan import PlanLayer
 from deixis.models.architecture import Network
-from deixis.models.source import Source
 from deixis.runtime.manifest import Backend, Precision
-from deixis.runtime.types import Progress
 
-Writer = Callable[[Path, Source, str, Mapping[str, Range], int, Progress], Written]
-"""From the folder, the source, the precision, the activations' ranges and the context."""
+Writer = Callable[[Path, Job], Written]
 
 _WRITERS: dict[str, Writer] = {
     "onnx": onnx_writer.write_graphs,
-    "trt": partial(onnx_writer.write_graphs, plan_layer=trt_writer.plan_layer, tuned=False),
-    "gguf": write_gguf,
+    "trt": partial(onnx_writer.write_graphs, tuned=False),
+    "gguf": gguf_writer.write_gguf,
 }
 
 
@@ -48,21 +44,24 @@ class Target:
     def write(self) -> Writer:
         return _WRITERS[self.backend]
 
-    def layer_bits(self, network: Network, precision: str) -> dict[str, float]:
+    def plan_layer(self, network: Network) -> PlanLayer:
+        if self.backend == "gguf":
+            return partial(gguf_writer.plan_layer, network.family)
+        return (trt_writer if self.backend == "trt" else onnx_writer).plan_layer
+
+    def layer_bits(self, network: Network, recipe: Recipe) -> dict[str, float]:
         """What each linear layer is expected to store for a weight."""
-        inputs = {name: network.shapes[f"{network.modules[name]}.weight"][1] for name in network.linears}
-        gguf, plan = self.backend == "gguf", (trt_writer if self.backend == "trt" else onnx_writer).plan_layer
-        wanted = RECIPES[onnx_vision_precision(precision) if gguf else precision].resolve(inputs)
-        bits = {name: plan(name, wanted[name], inputs[name], True).bits for name in inputs}
-        for name in inputs if gguf else ():
-            if name.startswith("decoder."):
-                bits[name] = planned_bits(precision, inputs[name])
-            elif network.family in PROJECTORS:
-                bits[name] = 32 if precision == "fp32" else 16
+        plan, bits = self.plan_layer(network), dict[str, float]()
+        for name, precision in recipe.resolve(network.linears).items():
+            bits[name] = plan(name, precision, inputs := network.matrix(name)[1], True).bits
+            if name.startswith("decoder.") and self.backend == "gguf" and is_file_type(recipe):
+                bits[name] = planned_bits(recipe.name, inputs)
+            elif name.startswith("decoder.") and recipe.decoder_bits:
+                bits[name] = max(bits[name], recipe.decoder_bits)
         return bits
 
-    def half_cache(self, precision: str) -> bool:
-        return precision == "fp16" or (precision != "fp32" and self.backend != "onnx")
+    def half_cache(self, recipe: Recipe) -> bool:
+        return recipe.precisions == {"fp16"} or (recipe.precisions != {"fp32"} and self.backend != "onnx")
 
     @property
     def precisions(self) -> tuple[str, ...]:
@@ -76,17 +75,44 @@ class Target:
         order: list[Precision] = ["fp16", "int8", "int4"] if self.on_gpu else ["int8", "int4"]
         return [precision for precision in order if precision in self.precisions]
 
-    def resolve(self, precision: str | None) -> str | None:
-        """The name under which the bundle records it. One that this pair can't run is refused."""
-        known = list(self.precisions)
-        if self.backend == "gguf":
-            precision, known = precision and canonical(precision), list(map(canonical, BITS))
-        if precision is not None and precision not in known:
+    def recipe(self, precision: str, calibrated: bool) -> Recipe:
+        """The built-in one. A precision that this pair can't run is refused."""
+        if self.backend == "gguf" and not (calibrated and precision == "int4"):
+            self._require(precision := canonical(precision), list(map(canonical, BITS)))
+            return file_type_recipe(precision)
+        self._require(precision, self.precisions)
+        if not calibrated or precision not in ("int8", "int4"):
+            return RECIPES[precision]
+        return self.calibrated(ranked_recipe("int4", INT4_BITS) if precision == "int4" else RECIPES["int8"])
+
+    def calibrated(self, recipe: Recipe) -> Recipe:
+        """With measured ranges, TensorRT can do the vision encoder's arithmetic in int8."""
+        return replace(recipe, rules=STATIC_VISION + recipe.rules) if self.backend == "trt" else recipe
+
+    def admit(self, recipe: Recipe, calibrated: bool) -> Recipe:
+        for precision in sorted(recipe.precisions):
+            self._require(precision, self.precisions)
+        if not calibrated and "w8a8" in recipe.precisions:
+            raise InputError("w8a8 takes its scales from your own videos. Pass them as --calib.")
+        if (
+            calibrated
+            and self.backend == "gguf"
+            and is_file_type(recipe)
+            and BITS[type_name(recipe.name)] < 8
+        ):
+            raise InputError(
+                f"llama.cpp rounds {type_name(recipe.name)} itself, and --calib would not bring it closer. "
+                "Use --precision int4 with --calib, or leave out --calib."
+            )
+        loosened = self.backend == "gguf" and recipe.limits == LIMITS["fp32"]  # For llama.cpp's GELU.
+        return replace(recipe, limits=LIMITS["fp16"]) if loosened else recipe
+
+    def _require(self, precision: str, known: Sequence[str]) -> None:
+        if precision not in known:
             what = (
                 self.device.name if self.backend == "trt" and self.device else f"The {self.backend} backend"
             )
             raise InputError(f"{what} has no precision {precision!r}. Use {', '.join(known)}.")
-        return precision
 
 
 def find_target(backend: Backend | None, device: str | Path | None) -> Target:

@@ -7,7 +7,7 @@ import onnx
 from onnx import TensorProto, numpy_helper
 
 from deixis.errors import CheckError
-from deixis.export.graphs.layers import FloatType, LayerPlan
+from deixis.export.layer_plan import FloatType, LayerPlan
 from deixis.runtime.bundle import Bundle
 from deixis.runtime.manifest import EngineOrigin, Precision
 from deixis.runtime.tensorrt.builder import build_engine
@@ -27,13 +27,13 @@ _OPERATORS = {
 
 
 def plan_layer(name: str, precision: Precision, inputs: int, fits_half: bool) -> LayerPlan:
-    """Integer weights are widened for fp16 arithmetic. TensorRT 10.3 has blocks for int4 only."""
+    """int8 and int4 weights are widened for fp16 arithmetic. TensorRT 10.3 has blocks for int4 only."""
     compute: FloatType = np.float16 if fits_half and precision != "fp32" else np.float32
     if precision in ("fp32", "fp16"):
         return LayerPlan("fp16" if compute is np.float16 else "fp32", compute)
     if precision == "int4" and inputs % _INT4_BLOCK == 0:
         return LayerPlan("int4", compute, block=_INT4_BLOCK)
-    return LayerPlan("fp8" if precision == "fp8" else "int8", compute)
+    return LayerPlan("int8" if precision == "int4" else precision, compute, smooth=precision == "w8a8")
 
 
 def check_graph(path: Path) -> None:

@@ -144,6 +144,10 @@ class Network:
     def linears(self) -> list[str]:
         return [name for name in self.modules if name.rpartition(".")[2] in _LINEAR]
 
+    def matrix(self, name: str) -> tuple[int, ...]:
+        """A linear layer's outputs and inputs."""
+        return self.shapes[f"{self.modules[name]}.weight"]
+
     def completed(self, prompt: PromptLayout, pixels: PixelRule, *notes: str) -> "Architecture":
         own: dict[str, Any] = {field.name: getattr(self, field.name) for field in fields(Network)}
         own["notes"] += notes

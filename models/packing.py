@@ -17,7 +17,7 @@ class Tree:
 
     tokens: list[Hashable] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)
-    _parents: list[int] = field(default_factory=list)
+    parents: list[int] = field(default_factory=list)
     _nodes: dict[tuple[int, Hashable], int] = field(default_factory=dict)
 
     def add(self, sequence: Sequence[Hashable]) -> list[int]:
@@ -28,14 +28,15 @@ class Tree:
             if node == len(self.tokens):
                 self.tokens.append(token)
                 self.positions.append(position)
-                self._parents.append(path[-1])
+                self.parents.append(path[-1])
             path.append(node)
         return path[1:]
 
-    def mask(self) -> NDArray[np.bool_]:
-        """True where a row's token may see a column's."""
-        seen = np.eye(len(self.tokens), dtype=bool)
-        for node, parent in enumerate(self._parents):
-            if parent >= 0:
-                seen[node] |= seen[parent]
-        return seen
+
+def tree_mask(parents: Sequence[int]) -> NDArray[np.bool_]:
+    """True where a row's token may see a column's."""
+    seen = np.eye(len(parents), dtype=bool)
+    for node, parent in enumerate(parents):
+        if parent >= 0:
+            seen[node] |= seen[parent]
+    return seen

@@ -16,10 +16,10 @@ _SHARE = 0.6
 
 
 class ReferenceRunner(Runner):
-    def __init__(self, source: Source, device: torch.device) -> None:
+    def __init__(self, source: Source, device: torch.device, room: float | None = None) -> None:
         super().__init__(source.architecture.shape())
         free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else virtual_memory().available
-        self.reference = Reference(source, _SHARE * free, device)
+        self.reference = Reference(source, _SHARE * free if room is None else room, device)
         where = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
         self.provider = f"transformers in fp32 on {where}"
         self._new_cache()
@@ -41,8 +41,8 @@ class ReferenceRunner(Runner):
         return self.reference.logits(embeddings, cache=self._cache)
 
 
-def reference_answerer(source: Source, device: torch.device) -> Answerer:
-    architecture, hint, runner = source.architecture, source.hint, ReferenceRunner(source, device)
+def answerer_on(runner: ReferenceRunner, source: Source) -> Answerer:
+    architecture, hint = source.architecture, source.hint
     hands = HandRule(
         adapter=source.keypoint_adapter is not None, estimator=None, convention=hint.joints, tau=hint.tau
     )

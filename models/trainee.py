@@ -17,7 +17,7 @@ from deixis.models.hint import HINT
 from deixis.models.keypoint_adapter import KEYPOINT_ADAPTER, KeypointAdapter
 from deixis.models.loading import load_model
 from deixis.models.lora import LORA_CONFIG, LORA_WEIGHTS
-from deixis.models.packing import Tree
+from deixis.models.packing import Tree, tree_mask
 from deixis.models.source import Source
 from deixis.runtime.atomic import replacing
 from deixis.runtime.prompt import HAND, VISUAL, Ids
@@ -75,7 +75,7 @@ class Trainee(nn.Module):
         rows = [sources[t[0]][t[1]] if isinstance(t, tuple) else text[n] for n, t in enumerate(tree.tokens)]
         logits = self.model(
             inputs_embeds=torch.stack(rows)[None],
-            attention_mask=torch.from_numpy(tree.mask()).to(device)[None, None],
+            attention_mask=torch.from_numpy(tree_mask(tree.parents)).to(device)[None, None],
             position_ids=torch.tensor([tree.positions], device=device),
             logits_to_keep=torch.tensor(places, device=device),
             use_cache=False,

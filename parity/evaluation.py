@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
-from deixis.calib.items import Item, QuestionSet
+from deixis.calib.items import Item, QuestionSet, video_digest
 from deixis.calib.questions import read_questions
 from deixis.errors import CheckError, InputError
 from deixis.parity.journal import run_resumably
@@ -19,7 +19,7 @@ from deixis.runtime.backends.registry import Provider
 from deixis.runtime.boxes import find_boxes
 from deixis.runtime.bundle import digest
 from deixis.runtime.hands.gate import Drop, Gate
-from deixis.runtime.manifest import MANIFEST
+from deixis.runtime.manifest import MANIFEST, Manifest
 from deixis.runtime.model import load
 from deixis.runtime.types import Progress, quiet
 
@@ -35,6 +35,7 @@ class Evaluation:
     invalid: int
     provider: str
     referral: Scores | None
+    notes: list[str]
 
 
 def evaluate(
@@ -61,10 +62,11 @@ def evaluate(
     if (Path(model) / MANIFEST).exists():
         if adapter is not None:
             raise InputError(f"{model} is a bundle, which holds its adapter already. Leave out --adapter.")
-        subject = bundle_subject(load(model, provider=provider, progress=progress), protocol)
+        loaded = load(model, provider=provider, progress=progress)
+        subject, notes = bundle_subject(loaded, protocol), overlap_notes(loaded.manifest, asked)
     else:
         progress("Loading the checkpoint", 0, 1)
-        subject = checkpoint_subject(model, adapter, protocol, provider)
+        subject, notes = checkpoint_subject(model, adapter, protocol, provider), []
     replies = answer_all(subject, asked, "Answering", progress if subject.team.rank == 0 else quiet)
     require_finite(replies)
     if output is not None and subject.team.rank == 0:
@@ -78,7 +80,7 @@ def evaluate(
     else:
         wanted = (reply for item, reply in zip(items, replies, strict=True) if item.task.endswith("box"))
         chance, invalid = 0, sum(not find_boxes(reply.text, exact=official) for reply in wanted)
-    return Evaluation(len(replies), fmean(tasks.values()), tasks, chance, invalid, where, referral)
+    return Evaluation(len(replies), fmean(tasks.values()), tasks, chance, invalid, where, referral, notes)
 
 
 def answer_all(
@@ -95,6 +97,18 @@ def answer_all(
     return run_resumably(
         key, questions, lambda items: examiner.ask(items, like), subject.team, stage, progress
     )
+
+
+def overlap_notes(manifest: Manifest, questions: QuestionSet) -> list[str]:
+    """Videos are compared by their contents, so a renamed copy counts."""
+    if manifest.calibration is None:
+        return []
+    shared = sum(video_digest(items[0].video) in manifest.calibration.videos for items in questions.by_video)
+    note = (
+        f"The bundle was calibrated on {shared} of these {len(questions.by_video)} videos, so the result "
+        "may flatter it. Judge it on others."
+    )
+    return [note] * bool(shared)
 
 
 def require_finite(replies: Sequence[Reply]) -> None:

@@ -8,7 +8,7 @@ from deixis.calib.items import QuestionSet
 from deixis.calib.questions import read_questions
 from deixis.errors import InputError
 from deixis.parity.blame import Blame, find_blame, take_witnesses
-from deixis.parity.evaluation import answer_all, require_finite
+from deixis.parity.evaluation import answer_all, overlap_notes, require_finite
 from deixis.parity.outputs import protect
 from deixis.parity.reference_file import Header, ReferenceFile, Scope, read_reference
 from deixis.parity.replies import Protocol
@@ -20,7 +20,7 @@ from deixis.runtime.bundle import digest
 from deixis.runtime.cache import cache_folder, recall_sources
 from deixis.runtime.hands.gate import Drop, Gate
 from deixis.runtime.manifest import Origin
-from deixis.runtime.model import load
+from deixis.runtime.model import Model, load
 from deixis.runtime.stored_verdict import store_verdict
 from deixis.runtime.types import Progress, quiet
 
@@ -36,8 +36,8 @@ class Parity:
 
 
 def parity(
-    bundle: str | Path,
-    questions: str | Path,
+    bundle: str | Path | Model,
+    questions: str | Path | QuestionSet,
     *,
     reference: str | Path | None = None,
     model: str | Path | None = None,
@@ -48,6 +48,7 @@ def parity(
     drop: Drop = "hand",
     official: bool = False,
     stream: bool = False,
+    reuse: float = 0,
     provider: Provider = "auto",
     report: str | Path | None = None,
     progress: Progress = quiet,
@@ -58,13 +59,14 @@ def parity(
     With `stream`, the bundle gets its frames through a live window.
     """
     Gate(tau or 0, drop)
-    if not (math.isfinite(tolerance) and 0 < tolerance <= 100):
-        raise InputError(f"--tolerance is in points, over 0 and up to 100, not {tolerance}.")
-    asked = read_questions(questions, official)
+    check_tolerance(tolerance)
+    asked = questions if isinstance(questions, QuestionSet) else read_questions(questions, official)
     protect(report, OPENING.encode())
     if report is not None and reference is not None and Path(report).resolve() == Path(reference).resolve():
         raise InputError(f"--report and --reference both name {report}. Give each its own file.")
-    loaded = load(bundle, provider=provider, progress=progress)
+    loaded = bundle
+    if not isinstance(loaded, Model):
+        loaded = load(loaded, provider=provider, reuse=reuse, progress=progress)
     protocol = Protocol(frames=loaded.sampling.with_frames(frames).frames, tau=tau, drop=drop)
     ours = bundle_subject(loaded, protocol, stream)
     scope = Scope(weights=ours.weights, questions=asked.digest, protocol=protocol)
@@ -77,7 +79,7 @@ def parity(
     theirs = {reply.id: reply for reply in saved.header.replies}
     replies = answer_all(ours, asked, "Asking the bundle", progress, like=theirs)
     pairs = [Pair(item, theirs[item.id], reply) for item, reply in zip(asked.items, replies, strict=True)]
-    comparison, blame, notes = compare(pairs, tolerance), None, []
+    comparison, blame, notes = compare(pairs, tolerance), None, overlap_notes(loaded.manifest, asked)
     if comparison.verdict == "fail":
         progress("Finding the part to blame", 0, 1)
         blame = find_blame(ours.examiner, asked, saved, comparison.prompts_differing > 0)
@@ -90,14 +92,20 @@ def parity(
     if loaded.manifest.backend == "trt" and loaded.runner.proof is None:
         notes.append("This verdict is for the graphs in ONNX Runtime. The TensorRT engines were not run.")
     details = {**asdict(comparison), "blame": blame and blame.part, **scope.model_dump(exclude={"questions"})}
+    ways = {"stream": stream, "reuse": loaded.reuse}
     try:
-        store_verdict(loaded.bundle, loaded.runner.provider, asked.digest, details | {"stream": stream})
+        store_verdict(loaded.bundle, loaded.runner.provider, asked.digest, details | ways)
     except OSError as error:
         notes.append(f"The verdict can't be stored with the bundle: {error.strerror}.")
     if report is not None:
         progress("Writing the report", 0, 1)
         write_report(Path(report), loaded, ours.examiner, pairs, comparison, blame, notes)
     return Parity(comparison, loaded.runner.provider, saved.header.provider, blame, path, notes)
+
+
+def check_tolerance(tolerance: float) -> None:
+    if not (math.isfinite(tolerance) and 0 < tolerance <= 100):
+        raise InputError(f"--tolerance is in points, over 0 and up to 100, not {tolerance}.")
 
 
 def _sources(

@@ -89,10 +89,9 @@ class Examiner:
         if like is None:
             wanted = model.hands.adapter or self.protocol.drop == "frame"
             estimator = self.estimator if wanted else lambda: None
-            return Viewer(sampling, model.pixels, model.hands.convention, estimator).view(items)
-        (footage,) = Viewer(sampling, model.pixels, "local", lambda: None).view(
-            [replace(items[0], keypoints=None)]
-        )
+            viewer = Viewer(sampling, model.pixels, model.hands.convention, estimator)
+            return viewer.view(items[0].video, [item.keypoints for item in items])
+        (footage,) = Viewer(sampling, model.pixels, "local", lambda: None).view(items[0].video, [None])
         hands = [{seen.index: seen.hand() for seen in like[item.id].frames} for item in items]
         return [
             replace(footage, shots=tuple(replace(s, hand=h.get(s.index)) for s in footage.shots))

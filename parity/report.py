@@ -7,13 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from jinja2 import Environment, StrictUndefined
 from PIL import Image
 
 from deixis.parity.blame import Blame
+from deixis.parity.pages import write_page
 from deixis.parity.replies import Examiner
 from deixis.parity.verdict import CONFIDENT, MAX_KL, Comparison, Pair
-from deixis.runtime.atomic import replacing
 from deixis.runtime.hands.conventions import to_pixels
 from deixis.runtime.hands.overlay import draw_hands
 from deixis.runtime.media.opening import open_clip
@@ -37,9 +36,10 @@ def write_report(
         (pair for pair in pairs if pair.flipped), key=lambda pair: (not pair.confident, -pair.kl)
     )
     decades = np.floor(np.log10(np.clip([pair.kl for pair in pairs], 1e-7, 10) * 1.0001))
-    template = Path(__file__).with_name("report.html").read_text(encoding="utf-8")
-    page = Environment(autoescape=True, undefined=StrictUndefined).from_string(template)
-    html = page.render(
+    write_page(
+        path,
+        "report.html",
+        OPENING,
         c=comparison,
         model=model,
         name=model.bundle.folder.resolve().name,
@@ -51,8 +51,6 @@ def write_report(
             (pair, _frames(pair, examiner) if at < _WITH_FRAMES else []) for at, pair in enumerate(flipped)
         ],
     )
-    with replacing(path) as partial:
-        partial.write_text(f"{OPENING}\n{html}", encoding="utf-8")
 
 
 def _frames(pair: Pair, examiner: Examiner) -> list[tuple[float, str]]:

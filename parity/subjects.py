@@ -39,7 +39,7 @@ def bundle_subject(model: Model, protocol: Protocol, stream: bool = False) -> Su
             )
         return model.estimator
 
-    identity = digest(model.bundle.digest, model.runner.provider, stream)
+    identity = digest(model.bundle.digest, model.runner.provider, stream, model.reuse)
     return Subject(
         Examiner(model, protocol, estimator, stream), identity, weights_digest(model.manifest.origins), Team()
     )
@@ -63,7 +63,7 @@ def checkpoint_subject(
     from accelerate.utils import gather_object
 
     from deixis.export.hand_models import load_estimator
-    from deixis.models.reference_runner import reference_answerer
+    from deixis.models.reference_runner import ReferenceRunner, answerer_on
     from deixis.models.source import Source
 
     if provider == "tensorrt" or (provider == "cuda" and not torch.cuda.is_available()):
@@ -78,7 +78,7 @@ def checkpoint_subject(
     on_cpu = provider == "cpu" or not torch.cuda.is_available()
     state = PartialState(cpu=on_cpu)  # A singleton, so its device may be an earlier call's.
     device = torch.device("cpu" if on_cpu else f"cuda:{state.local_process_index}")
-    answerer = reference_answerer(source, device)
+    answerer = answerer_on(ReferenceRunner(source, device), source)
     examiner = Examiner(answerer, protocol, estimator or cache(lambda: load_estimator(source.hint.joints)))
     identity = digest(found, device.type)
     return Subject(examiner, identity, found, Team(state.process_index, state.num_processes, gather_object))

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
+from typing import Protocol
 
 import numpy as np
 
@@ -14,10 +15,19 @@ from deixis.runtime.lane import Lane
 from deixis.runtime.manifest import HandRule
 from deixis.runtime.pixels import PixelRule
 from deixis.runtime.prompt import Ids, Prompter, Question, Slot, embed
+from deixis.runtime.reuse import Reuser
 from deixis.runtime.sampling import SamplingRule
 from deixis.runtime.scores import log_softmax
 from deixis.runtime.shots import Footage, Shot
-from deixis.runtime.types import Floats, Progress, Table, quiet
+from deixis.runtime.types import Floats, Picture, Progress, Table, quiet
+
+
+class Encodings(Protocol):
+    """From a picture's hash to its tokens."""
+
+    def get(self, key: str, /) -> Floats | None: ...
+
+    def __setitem__(self, key: str, tokens: Floats, /) -> None: ...
 
 
 class Answerer:
@@ -34,15 +44,18 @@ class Answerer:
         pixels: PixelRule,
         sampling: SamplingRule,
         hands: HandRule,
+        reuse: float = 0,
     ) -> None:
         self.runner, self.prompter, self.table = runner, prompter, table
-        self.pixels, self.sampling, self.hands = pixels, sampling, hands
+        self.pixels, self.sampling, self.hands, self.reuse = pixels, sampling, hands, reuse
         self.lanes = [Lane(runner)]
         """For live windows, which may add a second."""
+        self.kept: Encodings | None = None
+        """If set, it holds the pictures' tokens, and `forget` leaves them."""
         self.forget()
 
     def forget(self) -> None:
-        self._encoded: dict[bytes, Floats] = {}
+        self._encoded: Encodings = dict[str, Floats]() if self.kept is None else self.kept
         self.release()
 
     def release(self) -> None:
@@ -66,12 +79,19 @@ class Answerer:
     ) -> tuple[list[Floats], list[Floats]]:
         """The visual tokens and the hand tokens that the prompt has places for."""
         shots, visual = [shot for shot in footage.shots if gate.keeps_picture(shot.hand)], list[Floats]()
+        encode = Reuser(self._encode_once, self.reuse)
         for shot in shots:
             progress("Encoding frames", len(visual), len(shots))
-            if (key := hashlib.sha256(shot.picture.tobytes()).digest()) not in self._encoded:
-                self._encoded[key] = self.runner.encode_frame(self.pixels.normalise(shot.picture))
-            visual.append(self._encoded[key])
+            visual.append(encode(shot.picture))
         return visual, [self.runner.encode_hand(joints) for joints in self.joints(footage, gate)]
+
+    def encode_picture(self, picture: Picture) -> Floats:
+        return self.runner.encode_frame(self.pixels.normalise(picture))
+
+    def _encode_once(self, picture: Picture) -> Floats:
+        if (tokens := self._encoded.get(key := hashlib.sha256(picture.tobytes()).hexdigest())) is None:
+            self._encoded[key] = tokens = self.encode_picture(picture)
+        return tokens
 
     def prefill(self, ids: Ids, visual: Sequence[Floats], hands: Sequence[Floats]) -> Floats:
         rows = embed(ids, self.table, visual, hands)

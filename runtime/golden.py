@@ -1,8 +1,9 @@
 """Golden data: probes, and what the full-precision model made of them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -45,13 +46,19 @@ class Golden:
     hands: Floats
     logits: Floats
 
-    def save(self, path: Path) -> None:
+    def arrays(self) -> dict[str, Any]:
         arrays = {field.name: getattr(self, field.name) for field in fields(self)}
-        arrays["probes"] = np.frombuffer(_PROBES.dump_json(tuple(self.probes)), np.uint8)
-        np.savez_compressed(path, **arrays)
+        return arrays | {"probes": np.frombuffer(_PROBES.dump_json(tuple(self.probes)), np.uint8)}
+
+    def save(self, path: Path) -> None:
+        np.savez_compressed(path, **self.arrays())
+
+
+def golden_from(arrays: Mapping[str, Any]) -> Golden:
+    values = {field.name: arrays[field.name] for field in fields(Golden)}
+    return Golden(_PROBES.validate_json(values.pop("probes").tobytes()), **values)
 
 
 def read_golden(path: Path) -> Golden:
     with np.load(path, allow_pickle=False) as file:
-        arrays = dict(file)
-    return Golden(_PROBES.validate_json(arrays.pop("probes").tobytes()), **arrays)
+        return golden_from(file)

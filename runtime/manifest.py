@@ -16,10 +16,10 @@ from deixis.runtime.types import Settings
 
 MANIFEST = "manifest.json"
 FORMAT = "deixis-bundle"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 Backend = Literal["onnx", "trt", "gguf"]
-Precision = Literal["fp32", "fp16", "int8", "int4", "fp8"]
+Precision = Literal["fp32", "fp16", "int8", "int4", "fp8", "w8a8"]
 FileName = Annotated[str, StringConstraints(pattern=r"^[a-z0-9][a-z0-9_.-]*$")]
 """A bundle is flat, so no name can leave it."""
 
@@ -84,11 +84,19 @@ class TablePlace(Settings):
     offset: int = Field(ge=0)
 
 
+class Calibrated(Settings):
+    """A hash of each calibration video, the positions of each kind, and the longest prompt's tokens."""
+
+    videos: tuple[str, ...]
+    positions: dict[str, int]
+    longest: int
+
+
 class Manifest(Settings):
     backend: Backend
     device: str | None
     precision: str
-    """A `Precision`, or one of llama.cpp's other type names."""
+    """A `Precision`, one of llama.cpp's other type names, `auto` or `custom`."""
     family: str
     origins: dict[str, Origin]
     recipe: dict[str, str]
@@ -103,6 +111,12 @@ class Manifest(Settings):
     table: TablePlace | None = None
     choices: tuple[str, ...] = ()
     """What was taken where the checkpoint's configs disagree."""
+    calibration: Calibrated | None = None
+
+    @property
+    def layers(self) -> dict[str, str]:
+        """Each linear layer's precision, or its type in a GGUF file."""
+        return {name: form.partition(",")[0] for name, form in self.recipe.items()}
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:

@@ -23,30 +23,49 @@ from deixis.runtime.hands.estimator import Estimator, bundled_estimator
 from deixis.runtime.hands.gate import Drop, Gate
 from deixis.runtime.hands.hand import HandSource
 from deixis.runtime.hands.keypoints import KeypointFile, read_keypoints
+from deixis.runtime.heap import trim_heap
 from deixis.runtime.live.worker import Worker
 from deixis.runtime.media.clip import Clip
 from deixis.runtime.media.opening import open_clip
 from deixis.runtime.prompt import Question, Slot
+from deixis.runtime.reuse import check_reuse
 from deixis.runtime.shots import read_footage
 from deixis.runtime.types import Progress, quiet
 
 
 def load(
-    bundle: str | Path, *, provider: Provider = "auto", threads: int | None = None, progress: Progress = quiet
+    bundle: str | Path,
+    *,
+    provider: Provider = "auto",
+    threads: int | None = None,
+    reuse: float = 0,
+    progress: Progress = quiet,
 ) -> "Model":
-    """Checks every file's hash, then loads the graphs."""
+    """Checks every file's hash, then loads the graphs.
+
+    With `reuse`, a frame within that many levels of the last one encoded gets its tokens.
+    """
+    check_reuse(reuse)
     progress("Loading the bundle", 0, 1)
     opened = open_bundle(bundle)
-    return Model(opened, open_runner(opened, provider, threads, progress), threads)
+    model = Model(opened, open_runner(opened, provider, threads, progress), threads, reuse)
+    trim_heap()
+    return model
 
 
 class Model(Answerer):
     """It answers one question at a time. Calls from several threads take turns."""
 
-    def __init__(self, bundle: Bundle, runner: Runner, threads: int | None = None) -> None:
+    def __init__(self, bundle: Bundle, runner: Runner, threads: int | None = None, reuse: float = 0) -> None:
         manifest = bundle.manifest
         super().__init__(
-            runner, bundle.prompter(), bundle.embeddings(), manifest.pixels, manifest.sampling, manifest.hands
+            runner,
+            bundle.prompter(),
+            bundle.embeddings(),
+            manifest.pixels,
+            manifest.sampling,
+            manifest.hands,
+            reuse,
         )
         self.bundle, self.manifest, self.threads = bundle, manifest, threads
         self.worker = Worker(runner)
@@ -101,6 +120,7 @@ class Model(Answerer):
                     "Use --drop hand, or a lower --tau."
                 )
             self.forget()
+            trim_heap()
             ids, tokens = self.prompt(footage, asked, gate), self.encode(footage, gate, progress)
             progress("Answering", 0, 1)
             words = self.respond(asked, self.prefill(ids, *tokens), max_tokens, self.runner, on_text)

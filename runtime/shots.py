@@ -1,16 +1,24 @@
-"""Read a clip once, and keep only its sampled frames with their hands."""
+"""Read a clip, and keep only its sampled frames with their hands."""
 
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from deixis.runtime.hands.estimator import Estimator
 from deixis.runtime.hands.hand import Hand, HandSource, most_confident
 from deixis.runtime.hands.keypoints import KeypointFile
 from deixis.runtime.media.clip import Clip, Frame
+from deixis.runtime.media.packets import Unpickable
+from deixis.runtime.media.video import Video
 from deixis.runtime.pixels import PixelRule
 from deixis.runtime.sampling import SamplingRule
 from deixis.runtime.types import Picture, Progress, quiet
 
 Source = HandSource | KeypointFile | None
+
+_LEAD_IN, _RESIZERS = 1.0, 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,28 +57,53 @@ def read_footages(
     sources: Sequence[Source],
     progress: Progress = quiet,
 ) -> list[Footage]:
-    """One for each source. A tracker sees every frame, since tracking finds hands that single frames miss."""
-    wanted = set(sampling.indices(clip.expected_frames))
-    pictures: dict[int, Shot] = {}
-    times: list[float] = []
-    tracked: list[list[Hand | None]] = [[] for _ in sources]
-    for frame in clip.frames():
-        times.append(frame.time)
-        for source, hands in zip(sources, tracked, strict=True):
-            found = () if source is None or isinstance(source, KeypointFile) else source.detect(frame)
-            hands.append(most_confident(found))
-        if frame.index in wanted:
-            pictures[frame.index] = take_shot(frame, pixels)
-        progress("Reading frames", len(times), clip.expected_frames)
-    duration = round(frame.time + frame.duration, 6)
+    """One for each source. A tracker sees more than the samples: it finds hands that single frames miss.
 
-    indices = sampling.indices(len(times))
-    if missing := set(indices) - pictures.keys():  # Some packets held no frame, or more than one.
-        pictures |= {f.index: take_shot(f, pixels) for f in clip.frames() if f.index in missing}
-    matched = (
-        source.match(times, duration, clip.timed) if isinstance(source, KeypointFile) else hands
-        for source, hands in zip(sources, tracked, strict=True)
-    )
-    return [
-        Footage(tuple(replace(pictures[i], hand=hands[i]) for i in indices), duration) for hands in matched
-    ]
+    The user's own sees every frame. The built-in one sees the second before each sample.
+    """
+    trackers = [None if isinstance(source, KeypointFile) else source for source in sources]
+    shots: list[tuple[Shot, list[Hand | None]]] = []
+    if isinstance(clip, Video) and all(each is None or isinstance(each, Estimator) for each in trackers):
+        with suppress(Unpickable):
+            indices = sampling.indices(len(times := clip.times()))
+            lead = _LEAD_IN * any(trackers)
+            seen = {n for at in indices for n in range(bisect_left(times, times[at] - lead), at + 1)}
+            shots, _, duration = _read(clip.pick(seen), len(times), indices, pixels, trackers, progress)
+    count = clip.expected_frames
+    for _ in range(0 if shots else 2):  # A second time only if some packets held no frame, or more than one.
+        indices = sampling.indices(count)
+        shots, times, duration = _read(clip.frames(), count, indices, pixels, trackers, progress)
+        if len(times) == count:
+            break
+        count = len(times)
+    footages = []
+    for number, source in enumerate(sources):
+        hands = [tracked[number] for _, tracked in shots]
+        if isinstance(source, KeypointFile):
+            matched = source.match(times, duration, clip.timed)
+            hands = [matched[at] for at in indices]
+        pairs = zip(shots, hands, strict=True)
+        footages.append(Footage(tuple(replace(shot, hand=hand) for (shot, _), hand in pairs), duration))
+    return footages
+
+
+def _read(
+    frames: Iterable[Frame],
+    count: int,
+    indices: Sequence[int],
+    pixels: PixelRule,
+    trackers: Sequence[HandSource | None],
+    progress: Progress,
+) -> tuple[list[tuple[Shot, list[Hand | None]]], list[float], float]:
+    """The samples with each tracker's hand, the times of `frames`, and the clip's duration."""
+    wanted, times, taken = set(indices), list[float](), list[tuple[Future[Shot], list[Hand | None]]]()
+    with ThreadPoolExecutor(_RESIZERS) as resizers:
+        for frame in frames:
+            times.append(frame.time)
+            hands = [None if each is None else most_confident(each.detect(frame)) for each in trackers]
+            if frame.index in wanted:
+                frame.picture  # noqa: B018 (A clip's converter is for one thread.)
+                wait(shot for shot, _ in taken[-_RESIZERS - 1 : -_RESIZERS])
+                taken.append((resizers.submit(take_shot, frame, pixels), hands))
+            progress("Reading frames", frame.index + 1, count)
+    return [(shot.result(), hands) for shot, hands in taken], times, round(frame.time + frame.duration, 6)

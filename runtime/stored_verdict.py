@@ -23,6 +23,7 @@ class StoredVerdict(BaseModel):
     questions: int
     tolerance: float
     stream: bool = False
+    reuse: float = 0
 
 
 def store_verdict(bundle: Bundle, provider: str, questions: str, details: dict[str, Any]) -> None:

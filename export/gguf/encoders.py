@@ -35,7 +35,9 @@ def write_mmproj(path: Path, source: Source, half: Container[str]) -> None:
     }
     names |= stacked("vision", "v.blk", spec.layers, {"scale1": "ls1.weight", "scale2": "ls2.weight"})
     entries = {
-        theirs: Entry(shape, ours.removesuffix(".weight") in half, partial(source.tensor, ours))
+        theirs: Entry(
+            shape, "F16" if ours.removesuffix(".weight") in half else "F32", partial(source.tensor, ours)
+        )
         for ours, theirs in (names | {"vision.cls": "v.class_embd"}).items()
         if (shape := source.shape(ours))
     }
@@ -59,7 +61,7 @@ def write_mmproj(path: Path, source: Source, half: Container[str]) -> None:
 
 
 def write_adapter(path: Path, adapter: KeypointAdapter) -> None:
-    entries = {name: Entry(tuple(t.shape), False, t.numpy) for name, t in adapter.state_dict().items()}
+    entries = {name: Entry(tuple(t.shape), "F32", t.numpy) for name, t in adapter.state_dict().items()}
     with gguf_file(path, "keypoint", entries) as writer:
         by_axis, eps, gelu = ADAPTER_KEYS
         writer.add_bool(by_axis, adapter.by_axis)

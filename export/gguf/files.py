@@ -8,26 +8,45 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from deixis.calib.quantize import Quantized
 from deixis.runtime.llama.library import extra
-from deixis.runtime.types import Floats
+
+BLOCK = 32
 
 
 @dataclass(frozen=True)
 class Entry:
+    """`read` gives floats for F32 and F16, and `blocks` for Q8_0 and Q4_0."""
+
     shape: tuple[int, ...]
-    half: bool
-    read: Callable[[], Floats]
+    kind: str
+    read: Callable[[], NDArray[Any]]
+
+
+def blocks(rounded: Quantized, kind: str) -> NDArray[np.uint8]:
+    """A row for each output. A block is its scale, then its values; Q4_0's last 16 in the high nibbles."""
+    values = rounded.values.T.reshape(rounded.values.shape[1], -1, BLOCK)
+    if kind == "Q4_0":
+        low, high = np.split((values + 8).astype(np.uint8), 2, axis=2)
+        values = (low | high << 4).view(np.int8)
+    scales = np.ascontiguousarray(rounded.scales.T[..., None], np.float16).view(np.int8)
+    return np.concatenate([scales, values], axis=2).reshape(len(values), -1).view(np.uint8)
 
 
 @contextmanager
 def gguf_file(path: Path, architecture: str, entries: Mapping[str, Entry]) -> Iterator[Any]:
     """Yields the `gguf` package's writer, for the keys. The tensors are read and written after the block."""
-    writer = extra("gguf").GGUFWriter(path, architecture)
-    yield writer
-    types = {name: np.dtype(np.float16 if entry.half else np.float32) for name, entry in entries.items()}
+    gguf = extra("gguf")
+    yield (writer := gguf.GGUFWriter(path, architecture))
+    types = {
+        name: {"F32": np.float32, "F16": np.float16}.get(e.kind, np.uint8) for name, e in entries.items()
+    }
     for name, entry in entries.items():
-        writer.add_tensor_info(name, entry.shape, types[name], math.prod(entry.shape) * types[name].itemsize)
+        kind = gguf.GGMLQuantizationType[entry.kind]
+        size = math.prod(gguf.quant_shape_to_byte_shape(entry.shape, kind))
+        writer.add_tensor_info(name, entry.shape, np.dtype(np.float32), size, kind)
     try:
         writer.write_header_to_file()
         writer.write_kv_data_to_file()

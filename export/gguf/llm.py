@@ -3,17 +3,23 @@
 import ctypes
 import os
 import shutil
-from collections.abc import Container
-from functools import partial
+from collections import Counter
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+from numpy.typing import NDArray
+
+from deixis.calib.quantize import round_plainly
+from deixis.calib.recipe_file import TENSOR_TYPES
 from deixis.errors import InputError
-from deixis.export.gguf.files import Entry, gguf_file
+from deixis.export.gguf.files import Entry, blocks, gguf_file
+from deixis.export.gguf.types import is_file_type, type_name
 from deixis.export.gguf.vocabulary import add_vocabulary
+from deixis.export.job import Job
 from deixis.models.architecture import stacked
 from deixis.models.source import Source
 from deixis.runtime.llama.library import llama, logged
-from deixis.runtime.types import Floats
 
 _LAYER = {
     **{"norm1": "attn_norm", "q": "attn_q", "k": "attn_k", "v": "attn_v", "o": "attn_output"},
@@ -29,19 +35,23 @@ def llm_names(source: Source) -> dict[str, str]:
     return names if source.tied else names | {"decoder.head": "output"}
 
 
-def write_llm(path: Path, source: Source, kind: str, half: Container[str]) -> None:
-    """`half` names the layers that may be stored in fp16 on the way to `kind`."""
-    api, spec = llama(), source.architecture.decoder
+def write_llm(path: Path, job: Job) -> None:
+    """For a file type, llama.cpp rounds a plain file. For a recipe, the blocks are written as they are."""
+    api, source, spec = llama(), job.source, job.source.architecture.decoder
     entries = {
-        f"{theirs}.{role}": Entry(shape, ours in half and len(shape) > 1, partial(_read, source, ours, role))
+        f"{theirs}.{role}": _entry(job, ours, role)
         for ours, theirs in llm_names(source).items()
         for role in ("weight", "bias")
-        if (shape := source.shape(f"{ours}.{role}"))
+        if source.has(f"{ours}.{role}")
     }
-    plain = path if kind in ("F32", "F16") else path.with_suffix(".plain")
+    usual = Counter(entry.kind for entry in entries.values() if len(entry.shape) > 1).most_common(1)[0][0]
+    kind = type_name(job.recipe.name) if is_file_type(job.recipe) else None
+    plain = path if kind in (None, "F32", "F16") else path.with_suffix(".plain")
     with gguf_file(plain, spec.kind, entries) as writer:
         writer.add_name(source.checkpoint.name)
-        writer.add_file_type(api.LLAMA_FTYPE_ALL_F32 if kind == "F32" else api.LLAMA_FTYPE_MOSTLY_F16)
+        writer.add_file_type(
+            getattr(api, "LLAMA_FTYPE_" + ("ALL_F32" if usual == "F32" else f"MOSTLY_{usual}"))
+        )
         writer.add_block_count(spec.layers)
         writer.add_context_length(spec.context)
         writer.add_embedding_length(spec.width)
@@ -55,20 +65,34 @@ def write_llm(path: Path, source: Source, kind: str, half: Container[str]) -> No
         writer.add_layer_norm_rms_eps(spec.eps)
         writer.add_vocab_size(spec.vocabulary)
         add_vocabulary(writer, source)
-    if plain != path:
+    if kind and plain != path:
         _quantize(plain, path, kind)
         plain.unlink()
 
 
-def interleaved(rows: Floats, head_size: int) -> Floats:
+def interleaved(rows: NDArray[Any], head_size: int) -> NDArray[Any]:
     """transformers rotates a channel with the one half a head away. llama.cpp's Llama, with its neighbour."""
     return rows.reshape(-1, 2, head_size // 2, *rows.shape[1:]).swapaxes(1, 2).reshape(rows.shape)
 
 
-def _read(source: Source, layer: str, role: str) -> Floats:
-    tensor, spec = source.tensor(f"{layer}.{role}"), source.architecture.decoder
-    turned = spec.kind == "llama" and layer.endswith((".q", ".k"))
-    return interleaved(tensor, spec.head_size) if turned else tensor
+def _entry(job: Job, layer: str, role: str) -> Entry:
+    source, spec = job.source, job.source.architecture.decoder
+    shape = source.shape(name := f"{layer}.{role}")
+    plan = job.plan.get(layer) if role == "weight" else None
+    if layer == "decoder.embed":  # A rounding that is fitted to a tied head would not suit the table.
+        head = job.plan["decoder.head"]
+        plan = replace(head, weights="int8" if head.quantized else "fp32" if job.exact else "fp16")
+    kind = TENSOR_TYPES[plan.weights if plan else "fp32"]
+
+    def read() -> NDArray[Any]:
+        rows: NDArray[Any] = source.tensor(name)
+        if plan and plan.quantized:
+            rounded = job.rounded(layer, rows.T) if layer in job.plan else round_plainly(rows.T, plan.form)
+            rows = blocks(rounded, kind)
+        turned = spec.kind == "llama" and layer.endswith((".q", ".k"))
+        return interleaved(rows, spec.head_size) if turned else rows
+
+    return Entry(shape, kind, read)
 
 
 def _quantize(plain: Path, path: Path, kind: str) -> None:

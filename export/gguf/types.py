@@ -1,7 +1,7 @@
 """llama.cpp's file types."""
 
-from deixis.calib.recipe import RECIPES
-from deixis.runtime.manifest import Limits
+from deixis.calib.recipe import LIMITS, Recipe
+from deixis.runtime.manifest import Precision
 
 ALIASES = {"fp32": "F32", "fp16": "F16", "int8": "Q8_0", "int4": "Q4_K_M"}
 BITS = {
@@ -31,7 +31,14 @@ def planned_bits(precision: str, inputs: int) -> float:
     return min(BITS[name] + 1.2, 8.5) if "_K" in name and inputs % _SUPER_BLOCK else BITS[name]
 
 
-def limits_for(precision: str) -> Limits:
-    """Even for F32, llama.cpp takes GELU from an fp16 table."""
+def is_file_type(recipe: Recipe) -> bool:
+    """Whether llama.cpp chooses each tensor's type, and rounds it. Otherwise the recipe's rules hold."""
+    return type_name(recipe.name) in BITS and recipe.decoder_bits is None
+
+
+def file_type_recipe(precision: str) -> Recipe:
+    """Its rules are for the vision encoder. Even for F32, llama.cpp takes GELU from an fp16 table."""
     name = type_name(precision)
-    return RECIPES["fp16" if name in ("F32", "F16") else "int8" if BITS[name] > 8 else "int4"].limits
+    vision: Precision = "fp32" if name == "F32" else "fp16" if BITS[name] == 16 else "int8"
+    limits = LIMITS["fp16" if name in ("F32", "F16") else "int8" if BITS[name] > 8 else "int4"]
+    return Recipe(precision, (("decoder.*", "fp32" if name == "F32" else "fp16"), ("*", vision)), limits)

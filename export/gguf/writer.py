@@ -1,54 +1,44 @@
 """The three parts of a GGUF bundle."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from deixis.calib.ranges import Range
 from deixis.export import onnx_writer
 from deixis.export.gguf.encoders import PROJECTORS, vision_names, write_adapter, write_mmproj
+from deixis.export.gguf.files import BLOCK
 from deixis.export.gguf.llm import llm_names, write_llm
-from deixis.export.gguf.types import limits_for, type_name
-from deixis.export.written import Written
-from deixis.models.source import Source
+from deixis.export.job import Job, Written
+from deixis.export.layer_plan import LayerPlan
 from deixis.runtime.bundle import EMBEDDINGS, GGUF_ADAPTER, LLM, MMPROJ
 from deixis.runtime.llama.library import extra
 from deixis.runtime.manifest import Precision, TablePlace
-from deixis.runtime.types import Progress
 
 CHUNK = 512
 
 
-def onnx_vision_precision(precision: str) -> Precision:
-    return "fp32" if precision == "fp32" else "fp16" if precision in ("fp16", "BF16") else "int8"
+def plan_layer(family: str, name: str, precision: Precision, inputs: int, fits_half: bool) -> LayerPlan:
+    """int8 and int4 are Q8_0 and Q4_0. An mmproj is never quantized: that costs accuracy, for no speed."""
+    if not name.startswith("decoder.") and family not in PROJECTORS:
+        return onnx_writer.plan_layer(name, precision, inputs, fits_half)
+    if name.startswith("decoder.") and precision in ("int8", "int4") and inputs % BLOCK == 0:
+        return LayerPlan(precision, np.float32, BLOCK)
+    return onnx_writer.plan_layer(name, "fp32" if precision == "fp32" else "fp16", inputs, fits_half)
 
 
-def write_gguf(
-    folder: Path,
-    source: Source,
-    precision: str,
-    ranges: Mapping[str, Range],
-    context: int,
-    progress: Progress,
-) -> Written:
-    """An mmproj is never quantized: that costs accuracy, and gains no speed."""
-    architecture, kind, reader = source.architecture, type_name(precision), extra("gguf").GGUFReader
-    half = {name for name in ranges if ranges[name].fits_half} | {"decoder.embed"} if kind != "F32" else set()
+def write_gguf(folder: Path, job: Job) -> Written:
+    source, plan, progress, reader = job.source, job.plan, job.progress, extra("gguf").GGUFReader
+    architecture = source.architecture
     progress("Writing the vision encoder", 0, 1)
     if architecture.family in PROJECTORS:
-        write_mmproj(folder / MMPROJ, source, half)
-        recipe, bits = _stored(reader(folder / MMPROJ), vision_names(source), ranges)
+        write_mmproj(folder / MMPROJ, source, [name for name in plan if plan[name].weights == "fp16"])
+        recipe, bits = _stored(reader(folder / MMPROJ), vision_names(source), plan)
         notes = []
     else:
-        plan = {
-            name: onnx_writer.plan_layer(name, onnx_vision_precision(precision), len(r.inputs), r.fits_half)
-            for name, r in ranges.items()
-            if not name.startswith("decoder.")
-        }
-        bits = onnx_writer.write_vision(folder, source, plan, ranges, tuned=True)
-        recipe = {name: str(layer) for name, layer in plan.items()}
+        bits = onnx_writer.write_vision(folder, job, tuned=True)
+        recipe = {name: str(layer) for name, layer in plan.items() if not name.startswith("decoder.")}
         notes = [f"llama.cpp has no projector for {architecture.family}, so its vision encoder stays ONNX."]
     if source.keypoint_adapter is not None:
         write_adapter(folder / GGUF_ADAPTER, source.keypoint_adapter)
@@ -56,24 +46,21 @@ def write_gguf(
     np.save(folder / EMBEDDINGS, np.array(more, np.float32).reshape(-1, architecture.decoder.width))
 
     progress("Writing the decoder", 0, 1)
-    write_llm(folder / LLM, source, kind, half)
-    decoder, decoder_bits = _stored(file := reader(folder / LLM), llm_names(source), ranges)
+    write_llm(folder / LLM, job)
+    decoder, decoder_bits = _stored(file := reader(folder / LLM), llm_names(source), plan)
     table = next(tensor for tensor in file.tensors if tensor.name == "token_embd.weight")
-    recipe |= decoder
+    recipe |= {name: kind + ", GPTQ" * plan[name].gptq for name, kind in decoder.items()}
     return Written(
         recipe=recipe,
-        shape=architecture.shape(context, half_cache=kind != "F32").model_copy(update={"chunk": CHUNK}),
-        limits=limits_for(precision),
+        shape=architecture.shape(job.context, half_cache=not job.exact).model_copy(update={"chunk": CHUNK}),
         bits={"vision encoder": bits, "decoder": decoder_bits},
-        widened=[name for name in recipe if half and recipe[name] == "F32"],
+        widened=[n for n in recipe if not job.exact and recipe[n] == "F32" and not job.ranges[n].fits_half],
         table=TablePlace(type=table.tensor_type.name, offset=table.data_offset),
         notes=tuple(notes),
     )
 
 
-def _stored(
-    file: Any, names: Mapping[str, str], linears: Mapping[str, Range]
-) -> tuple[dict[str, str], float]:
+def _stored(file: Any, names: Mapping[str, str], linears: Container[str]) -> tuple[dict[str, str], float]:
     """Each linear layer's type as it is in the file, and their bits a weight."""
     tensors = {tensor.name: tensor for tensor in file.tensors}
     found = {name: tensors[f"{names[name]}.weight"] for name in names if name in linears}

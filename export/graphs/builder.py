@@ -65,6 +65,11 @@ class Graph:
         self._graph.node.append(helper.make_node("Identity", [value], [name], name=f"output.{name}"))
         self._graph.output.append(_info(name, dtype, shape))
 
+    def more_outputs(self, names: Sequence[str], dtype: DTypeLike, shape: Sequence[int | str]) -> None:
+        """Further results of the last operator, which leave the graph with no copy."""
+        self._graph.node[-1].output.extend(names)
+        self._graph.output.extend(_info(name, dtype, shape) for name in names)
+
     def name(self, name: str, value: str) -> str:
         """Renames the result of the last operator."""
         assert self._graph.node[-1].output[0] == value

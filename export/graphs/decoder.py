@@ -1,13 +1,17 @@
 """The decoder: embeddings and a KV cache in; the last position's logits and the new cache rows out.
 
-It uses only primitive operators and takes its mask as an input, so TensorRT 10 reads it as it is.
+The portable graph uses only primitive operators and takes its mask as an input, so TensorRT 10 reads it as
+it is. The tuned one has ONNX Runtime's own attention, which reads and writes the cache in place.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
-from deixis.export.graphs.layers import FloatType, Layers
+from deixis.export.graphs.layers import MICROSOFT, Layers
+from deixis.export.layer_plan import FloatType
 from deixis.runtime.backends.runner import cache_names
 from deixis.runtime.manifest import Shape
 from deixis.runtime.tensorrt.shapes import padded
@@ -28,14 +32,64 @@ class _Step:
     cache_type: FloatType
 
 
+Cache = list[tuple[str, str]]
+Attention = Callable[[str, str, Cache], str]
+"""From a block's name, its normed input and the names of its cache."""
+
+
+def can_fuse(shape: Shape) -> bool:
+    """What GroupQueryAttention asks for on a CPU."""
+    return shape.cache_dtype == "float32" and shape.head_size % 16 == 0
+
+
 def build_decoder(layers: Layers, shape: Shape) -> None:
     graph, spec = layers.graph, layers.source.architecture.decoder
-    hidden = graph.input("embeddings", np.float32, ["new", spec.width])
+    hidden, names = graph.input("embeddings", np.float32, ["new", spec.width]), cache_names(spec.layers)
+    attention = (_fused if layers.tuned else _portable)(layers, shape)
+    for number in range(spec.layers):
+        name = f"decoder.{number}"
+        normed = layers.rms_norm(f"{name}.norm1", hidden, spec.eps, f"{name}.q")
+        mixed = attention(name, normed, names[2 * number : 2 * number + 2])
+        if number == spec.layers - 1:  # Nothing reads the other positions any more.
+            hidden, mixed = graph.slice(hidden, 0, -1), graph.slice(mixed, 0, -1)
+        hidden = graph.op("Add", hidden, layers.linear(f"{name}.o", mixed))
+        normed = layers.rms_norm(f"{name}.norm2", hidden, spec.eps, f"{name}.up")
+        gate = layers.linear(f"{name}.gate", normed)
+        gate = graph.op("Mul", gate, graph.op("Sigmoid", gate))
+        wide = graph.op("Mul", gate, layers.linear(f"{name}.up", normed))
+        hidden = graph.op("Add", hidden, layers.linear(f"{name}.down", wide))
+        hidden = graph.name(f"{HIDDEN}.{number}", hidden)
+
+    last = layers.rms_norm("decoder.norm", hidden, spec.eps, "decoder.head")
+    graph.output("logits", layers.linear("decoder.head", last), np.float32, [1, spec.vocabulary])
+
+
+def _fused(layers: Layers, shape: Shape) -> Attention:
+    graph, spec, rows = layers.graph, layers.source.architecture.decoder, padded(shape.context)
+    lengths = graph.input("last", np.int32, [1]), graph.input("total", np.int32, [1])
+    angles = [graph.reshape(table, rows, -1) for table in _rotary_tables(layers, rows)]
+    sizes = {"num_heads": spec.heads, "kv_num_heads": spec.kv_heads, "do_rotary": 1}
+    buffer: list[int | str] = [1, spec.kv_heads, "capacity", spec.head_size]
+
+    def attention(name: str, hidden: str, cache: Cache) -> str:
+        new = [
+            graph.op("Unsqueeze", layers.linear(f"{name}.{p}", hidden), graph.constant([0])) for p in "qkv"
+        ]
+        past = [graph.input(each, np.float32, buffer) for each, _ in cache]
+        mixed = graph.op("GroupQueryAttention", *new, *past, *lengths, *angles, domain=MICROSOFT, **sizes)
+        graph.more_outputs([each for _, each in cache], np.float32, buffer)
+        return graph.reshape(mixed, -1, spec.heads * spec.head_size)
+
+    return attention
+
+
+def _portable(layers: Layers, shape: Shape) -> Attention:
+    graph, spec = layers.graph, layers.source.architecture.decoder
     positions = graph.input("positions", np.int32, ["new"])
     mask = graph.input("mask", np.float32, ["new", "total"])
     cache_type = np.float16 if shape.cache_dtype == "float16" else np.float32
-    names, rows, every = cache_names(spec.layers), padded(shape.context), None
-    for past, _ in names:
+    rows, every = padded(shape.context), None
+    for past, _ in cache_names(spec.layers):
         graph.input(past, cache_type, ["past", spec.kv_heads, spec.head_size])
     if cache_type is np.float16 and layers.source.has("decoder.0.k.bias"):
         total, new = (graph.op("Shape", mask), graph.op("Shape", positions))
@@ -43,36 +97,25 @@ def build_decoder(layers: Layers, shape: Shape) -> None:
         counted = graph.weight("rotary.positions", np.arange(rows, dtype=np.int32))
         earlier = graph.op("Slice", counted, graph.constant([0]), length, graph.constant([0]))
         every = _rotations(layers, graph.op("Concat", earlier, positions, axis=0), rows)
-    step = _Step(_rotations(layers, positions, rows), every, mask, cache_type)
-
-    for number in range(spec.layers):
-        name = f"decoder.{number}"
-        normed = layers.rms_norm(f"{name}.norm1", hidden, spec.eps)
-        mixed = _attention(layers, name, normed, step, names[2 * number : 2 * number + 2])
-        hidden = graph.op("Add", hidden, layers.linear(f"{name}.o", mixed))
-        normed = layers.rms_norm(f"{name}.norm2", hidden, spec.eps)
-        gate = layers.linear(f"{name}.gate", normed)
-        gate = graph.op("Mul", gate, graph.op("Sigmoid", gate))
-        wide = graph.op("Mul", gate, layers.linear(f"{name}.up", normed))
-        hidden = graph.op("Add", hidden, layers.linear(f"{name}.down", wide))
-        hidden = graph.name(f"{HIDDEN}.{number}", hidden)
-
-    last = layers.rms_norm("decoder.norm", graph.slice(hidden, 0, -1), spec.eps)
-    graph.output("logits", layers.linear("decoder.head", last), np.float32, [1, spec.vocabulary])
+    return partial(_attention, layers, _Step(_rotations(layers, positions, rows), every, mask, cache_type))
 
 
-def _rotations(layers: Layers, positions: str, context: int) -> tuple[str, str]:
+def _rotary_tables(layers: Layers, context: int) -> tuple[str, str]:
     """Looked up, because a GPU's fast sine is poor at angles in the thousands."""
     graph, spec = layers.graph, layers.source.architecture.decoder
     exponents = np.arange(0, spec.head_size, 2, dtype=np.float32) / np.float32(spec.head_size)
     rates = 1 / (spec.rope_theta ** exponents.astype(np.float64)).astype(np.float32)
     angles = np.arange(context, dtype=np.float32)[:, None, None] * rates
-    cos = graph.op("Gather", graph.weight("rotary.cos", np.cos(angles)), positions, axis=0)
-    sin = graph.op("Gather", graph.weight("rotary.sin", np.sin(angles)), positions, axis=0)
+    return graph.weight("rotary.cos", np.cos(angles)), graph.weight("rotary.sin", np.sin(angles))
+
+
+def _rotations(layers: Layers, positions: str, context: int) -> tuple[str, str]:
+    graph = layers.graph
+    cos, sin = (graph.op("Gather", table, positions, axis=0) for table in _rotary_tables(layers, context))
     return graph.op("Concat", cos, cos, axis=2), graph.op("Concat", graph.op("Neg", sin), sin, axis=2)
 
 
-def _attention(layers: Layers, name: str, hidden: str, step: _Step, cache: list[tuple[str, str]]) -> str:
+def _attention(layers: Layers, step: _Step, name: str, hidden: str, cache: Cache) -> str:
     graph, spec = layers.graph, layers.source.architecture.decoder
     size, row = spec.head_size, [spec.kv_heads, spec.head_size]
 

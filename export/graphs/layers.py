@@ -4,52 +4,24 @@ Between layers every value is fp32, so norms and the residual stream can't overf
 computes in fp16 casts on the way in and out.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
-from deixis.calib.quantize import fp8_scale, largest, quantize, smoothing
-from deixis.calib.ranges import Range
+from deixis.calib.quantize import fp8_scale, int8_scale
+from deixis.calib.smoother import readers
 from deixis.export.graphs.builder import Graph
+from deixis.export.job import Job
+from deixis.export.layer_plan import FloatType, LayerPlan
 from deixis.models.source import Source
-from deixis.runtime.manifest import Precision
 from deixis.runtime.types import Floats
 
-FloatType = type[np.float32] | type[np.float16]
 MICROSOFT = "com.microsoft"
 _FP8_HEADROOM = 4
-
-
-@dataclass(frozen=True)
-class LayerPlan:
-    """How one linear layer is stored and run."""
-
-    weights: Precision
-    compute: FloatType
-    block: int | None = None
-    """The inputs that share a scale. With none, each output has one scale."""
-    smooth: bool = False
-    integer: bool = False
-    """Laid out for ONNX Runtime's int8 arithmetic on a CPU."""
-
-    @property
-    def bits(self) -> float:
-        """For each weight, with its share of a block's scale."""
-        scale = 8 * np.dtype(self.compute).itemsize / self.block if self.block else 0
-        return int(self.weights.lstrip("fpint")) + scale
-
-    def __str__(self) -> str:
-        quantized = self.weights not in ("fp32", "fp16")
-        extras = [
-            ("fp8 activations", self.weights == "fp8"),
-            ("fp16 activations", self.weights in ("int8", "int4") and self.compute is np.float16),
-            (f"blocks of {self.block}" if self.block else "per channel", quantized),
-            ("smoothed", self.smooth),
-        ]
-        return ", ".join([self.weights, *(text for text, holds in extras if holds)])
 
 
 @dataclass(frozen=True)
@@ -57,10 +29,18 @@ class Layers:
     """Adds a model's layers to a graph. `tuned` allows ONNX Runtime's own CPU operators."""
 
     graph: Graph
-    source: Source
-    plan: Mapping[str, LayerPlan]
-    ranges: Mapping[str, Range]
+    job: Job
     tuned: bool = False
+    _smoothed: dict[str, str] = field(default_factory=dict)
+    """From a value to its smoothed form."""
+
+    @property
+    def source(self) -> Source:
+        return self.job.source
+
+    @property
+    def plan(self) -> Mapping[str, LayerPlan]:
+        return self.job.plan
 
     def parameter(self, name: str) -> str:
         return self.graph.weight(name, self.source.tensor(name))
@@ -69,30 +49,48 @@ class Layers:
         graph, plan = self.graph, self.plan[name]
         matrix = self.source.tensor(f"{name}.weight").T
         bias = self.parameter(f"{name}.bias") if biased and self.source.has(f"{name}.bias") else ""
+        peaks = self.job.ranges[name].inputs
         if plan.smooth:
-            factors = smoothing(matrix, self.ranges[name].inputs)
+            factors = self.job.smoothing(name)
             matrix *= factors[:, None]
-            value = graph.op("Mul", value, graph.weight(f"{name}.smoothing", 1 / factors))
+            peaks = peaks / factors
+            if value not in self._smoothed:
+                self._smoothed[value] = graph.op("Mul", value, graph.weight(f"{name}.smoothing", 1 / factors))
+            value = self._smoothed[value]
         if plan.integer and self.tuned:
             operands = (value, *self._quantized(name, matrix), "", bias)
             return graph.op("DynamicQuantizeMatMul", *operands, domain=MICROSOFT)
         value = graph.cast(value, np.float32, plan.compute)
-        if plan.weights == "fp8":
-            value = self._round_to_fp8(name, value)
+        if plan.weights in ("fp8", "w8a8"):
+            value = self._round_inputs(plan, value, peaks.max())
         product = graph.op("MatMul", value, self._matrix(name, matrix))
         product = graph.cast(product, plan.compute, np.float32)
         return graph.op("Add", product, bias) if bias else product
 
-    def layer_norm(self, name: str, value: str, eps: float) -> str:
-        weight, bias = self.parameter(f"{name}.weight"), self.parameter(f"{name}.bias")
-        return self.graph.op("LayerNormalization", value, weight, bias, axis=-1, epsilon=eps)
+    def layer_norm(self, name: str, value: str, eps: float, reader: str | None = None) -> str:
+        """`reader` is a linear layer that takes the result, if nothing but it and its like do."""
 
-    def rms_norm(self, name: str, value: str, eps: float) -> str:
+        def norm(weight: str, bias: str) -> str:
+            return self.graph.op("LayerNormalization", value, weight, bias, axis=-1, epsilon=eps)
+
+        return self._folded(norm, [f"{name}.weight", f"{name}.bias"], reader)
+
+    def rms_norm(self, name: str, value: str, eps: float, reader: str) -> str:
         graph = self.graph
         squares = graph.op("Pow", value, graph.constant(2, np.float32))
         mean = graph.op("ReduceMean", squares, graph.constant([-1]), keepdims=1)
         root = graph.op("Sqrt", graph.op("Add", mean, graph.constant(eps, np.float32)))
-        return graph.op("Mul", graph.op("Div", value, root), self.parameter(f"{name}.weight"))
+        return self._folded(
+            partial(graph.op, "Mul", graph.op("Div", value, root)), [f"{name}.weight"], reader
+        )
+
+    def _folded(self, norm: Callable[..., str], tensors: list[str], reader: str | None) -> str:
+        """If all that read a norm are smoothed, its own weights do that, for nothing."""
+        if reader is None or not all(self.plan[each].smooth for each in readers(reader)):
+            return norm(*map(self.parameter, tensors))
+        factors = self.job.smoothing(reader)
+        result = norm(*(self.graph.weight(each, self.source.tensor(each) / factors) for each in tensors))
+        return self._smoothed.setdefault(result, result)
 
     def attend(self, queries: str, keys: str, values: str, value_type: FloatType, mask: str = "") -> str:
         """Scaled fp32 queries and transposed fp32 keys: their product is where fp16 overflows first."""
@@ -104,29 +102,23 @@ class Layers:
 
     def _matrix(self, name: str, matrix: Floats) -> str:
         graph, plan = self.graph, self.plan[name]
-        if plan.weights in ("fp32", "fp16"):
+        if not plan.quantized:
             return graph.weight(f"{name}.weight", matrix.astype(plan.compute))
         layout: dict[str, Any] = {"axis": 0, "block_size": plan.block} if plan.block else {"axis": 1}
         return graph.op("DequantizeLinear", *self._quantized(name, matrix), **layout)
 
     def _quantized(self, name: str, matrix: Floats) -> tuple[str, str]:
         """The values and their scales."""
-        plan = self.plan[name]
-        if plan.weights == "fp8":
-            scales = fp8_scale(largest(matrix, 0), plan.compute)
-            matrix /= scales.astype(np.float32)
-            values = matrix.astype(ml_dtypes.float8_e4m3fn)
-        else:
-            # Seven bits for a CPU: without VNNI, x86 sums pairs of products in 16 bits, and eight saturate.
-            bits = 4 if plan.weights == "int4" else 7 if plan.integer else 8
-            rounded = quantize(matrix, bits, plan.block or len(matrix), plan.compute)
-            values = rounded.values.view(ml_dtypes.int4 if bits == 4 else np.int8)
-            scales = rounded.scales if plan.block else rounded.scales[0]
-        return self.graph.weight(f"{name}.weight", values), self.graph.weight(f"{name}.scales", scales)
+        graph, plan, rounded = self.graph, self.plan[name], self.job.rounded(name, matrix)
+        kind = {"int4": ml_dtypes.int4, "fp8": ml_dtypes.float8_e4m3fn}.get(plan.weights, np.int8)
+        values = graph.weight(f"{name}.weight", rounded.values.view(kind))
+        scales = graph.weight(f"{name}.scales", rounded.scales if plan.block else rounded.scales[0])
+        return values, graph.cast(scales, rounded.scales.dtype, plan.compute)
 
-    def _round_to_fp8(self, name: str, value: str) -> str:
-        """fp8 keeps its relative precision over a wide range, so headroom costs next to nothing."""
-        graph, compute = self.graph, self.plan[name].compute
-        scale = graph.constant(fp8_scale(_FP8_HEADROOM * self.ranges[name].inputs.max(), compute), compute)
-        zero = graph.constant(0, ml_dtypes.float8_e4m3fn)
+    def _round_inputs(self, plan: LayerPlan, value: str, peak: Floats) -> str:
+        """fp8 keeps its relative precision over a wide range, so headroom costs it next to nothing."""
+        graph, fp8 = self.graph, plan.weights == "fp8"
+        step = fp8_scale(_FP8_HEADROOM * peak, plan.compute) if fp8 else int8_scale(peak, plan.compute)
+        scale = graph.constant(step, plan.compute)
+        zero = graph.constant(0, ml_dtypes.float8_e4m3fn if fp8 else np.int8)
         return graph.op("DequantizeLinear", graph.op("QuantizeLinear", value, scale, zero), scale, zero)

@@ -17,9 +17,10 @@ def build_vision(layers: Layers) -> None:
 
     for number in range(spec.layers):
         name = f"vision.{number}"
-        mixed = _attention(layers, name, layers.layer_norm(f"{name}.norm1", hidden, spec.eps))
+        reader = f"{name}.qkv" if f"{name}.qkv" in layers.plan else f"{name}.q"
+        mixed = _attention(layers, name, layers.layer_norm(f"{name}.norm1", hidden, spec.eps, reader))
         hidden = add(hidden, layers.linear(f"{name}.o", mixed), f"{name}.scale1")
-        normed = layers.layer_norm(f"{name}.norm2", hidden, spec.eps)
+        normed = layers.layer_norm(f"{name}.norm2", hidden, spec.eps, f"{name}.fc1")
         hidden = add(hidden, _mlp(layers, name, normed, spec.gelu), f"{name}.scale2")
     if source.has("vision.norm.weight"):
         hidden = layers.layer_norm("vision.norm", hidden, spec.final_eps or spec.eps)

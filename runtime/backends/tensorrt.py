@@ -39,8 +39,8 @@ class TensorRtRunner(Runner):
                 "Pass --provider cpu to run its graphs in ONNX Runtime, or export with --backend onnx."
             ) from error
         gpu = find_gpu(driver)
-        if manifest.precision not in gpu_precisions(gpu.sm):
-            raise InputError(f"The {gpu.name} can't run {manifest.precision}. Export for this device.")
+        if beyond := set(manifest.layers.values()).difference(gpu_precisions(gpu.sm)):
+            raise InputError(f"The {gpu.name} can't run {', '.join(sorted(beyond))}. Export for this device.")
         library = library_for(gpu.sm)
         self.provider = f"{library.name} {library.version} on {gpu.name}"
         self._store = EngineStore(bundle, library, gpu, progress)

@@ -30,6 +30,7 @@ from deixis.runtime.live.worker import Reply
 from deixis.runtime.media.clip import MAX_PIXELS, Frame
 from deixis.runtime.model import Model
 from deixis.runtime.prompt import Question
+from deixis.runtime.reuse import Reuser
 from deixis.runtime.shots import take_shot
 from deixis.runtime.types import Picture
 
@@ -81,7 +82,7 @@ class Session:
         self._model, self._stale_after = model, stale_after
         self.gate = gate = Gate(model.hands.tau if tau is None else tau, drop)
         self._window = Window(model, model.sampling.with_frames(frames).frames, gate)
-        self.size = self._window.size
+        self.size, self._encode = self._window.size, Reuser(model.encode_picture, model.reuse)
         if tracker is None and model.hands.estimator and (model.hands.adapter or drop == "frame"):
             tracker = bundled_estimator(model.bundle, threads=1)  # On the CPU, beside the model.
         self._had_hands = tracker is not None
@@ -198,7 +199,7 @@ class Session:
         model, started = self._model, time.perf_counter()
         shot = take_shot(arrival.frame, model.pixels, arrival.hand)
         try:
-            visual = model.runner.encode_frame(model.pixels.normalise(shot.picture))
+            visual = self._encode(shot.picture)
         except Interrupted:
             self._intake.put_back(arrival)
             raise

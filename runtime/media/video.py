@@ -1,6 +1,6 @@
 """A video file, read to its real end whatever its header says."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from fractions import Fraction
 from functools import partial
@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from deixis.errors import InputError
 from deixis.runtime.media.clip import MAX_PIXELS, Frame, check_size
+from deixis.runtime.media.packets import Packets, Unpickable
 from deixis.runtime.types import Picture
 
 # FFmpeg also "plays" text files, and playlists that name other files.
@@ -33,13 +34,14 @@ class Video:
         self.path, self._max_pixels = path, max_pixels
         self._options = {"protocol_whitelist": "file", "pattern_type": "none"}
         self._options |= {"format_whitelist": formats} if formats else {}
+        self._packets = Packets()
         with self._opened() as (container, stream):
+            self._tick = stream.time_base
             self.expected_frames = self._survey(container, stream)
 
     def frames(self) -> Iterator[Frame]:
         with self._opened() as (container, stream):
             stream.thread_type = "AUTO"
-            aspect = stream.sample_aspect_ratio or Fraction(1)
             gap = 1 / Fraction(stream.guessed_rate or 25)
             reformatter = VideoReformatter()
             origin: Fraction | None = None
@@ -48,9 +50,6 @@ class Video:
             for index, decoded in enumerate(container.decode(stream)):
                 if decoded.is_corrupt:
                     raise self._damaged(f"frame {index} is broken")
-                check_size(
-                    self.path, round(decoded.width * max(float(aspect), 1)), decoded.height, self._max_pixels
-                )
                 expected = time + gap
                 if decoded.pts is None or not stream.time_base:
                     time = expected
@@ -60,10 +59,33 @@ class Video:
                         origin = stamp - expected
                     time = stamp - origin
                     gap = decoded.duration * stream.time_base or gap
-                convert = partial(_to_picture, decoded, aspect, reformatter)
-                yield Frame(index, float(time), float(gap), convert)
+                yield Frame(index, float(time), float(gap), self._converter(decoded, stream, reformatter))
             if index < 0:
                 raise self._damaged("no frame can be decoded")
+
+    def times(self) -> list[float]:
+        """Of every frame, from the packets alone. This and `pick` may raise `Unpickable`."""
+        if not self._tick:
+            raise Unpickable
+        stamps, tick = self._packets.stamps(), self._tick
+        return [(stamp - stamps[0]) * tick.numerator / tick.denominator for stamp in stamps]
+
+    def pick(self, indices: Collection[int]) -> Iterator[Frame]:
+        """Those frames, and the first and the last, as `frames` gives them."""
+        times, reformatter = self.times(), VideoReformatter()
+        with self._opened() as (container, stream):
+            stream.thread_type = "AUTO"
+            gap = 1 / Fraction(stream.guessed_rate or 25)
+            for index, decoded in self._packets.decode(container, stream, {0, *indices, len(times) - 1}):
+                gap = decoded.duration * Fraction(self._tick or 0) or gap
+                yield Frame(index, times[index], float(gap), self._converter(decoded, stream, reformatter))
+
+    def _converter(
+        self, frame: av.VideoFrame, stream: av.VideoStream, reformatter: VideoReformatter
+    ) -> Callable[[], Picture]:
+        aspect = stream.sample_aspect_ratio or Fraction(1)
+        check_size(self.path, round(frame.width * max(float(aspect), 1)), frame.height, self._max_pixels)
+        return partial(_to_picture, frame, aspect, reformatter)
 
     @contextmanager
     def _opened(self) -> Iterator[tuple[InputContainer, av.VideoStream]]:
@@ -103,6 +125,7 @@ class Video:
                 if packet.is_corrupt:
                     raise self._damaged(f"frame {count} is incomplete")
                 count += not packet.is_discard
+                self._packets.add(packet)
         promised = _promised_seconds(container, stream)
         if promised - end > max(_END_SLACK, longest):
             raise self._damaged(f"it ends at {end:.2f} s of {promised:.2f} s")

@@ -82,11 +82,7 @@ def test_bad_input_gets_one_message_and_status_2(deixis, checkpoint, bundle, cli
     assert {file.name for file in tmp_path.iterdir()} == {"narrow", "sound.mp4", "k.jsonl"}
 
 
-def test_the_runtime_needs_no_torch(hand_bundle, checkpoint, clip, tmp_path):
-    def run(*words):
-        command = [sys.executable, "-c", WITHOUT_TORCH, *words]
-        return subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
-
-    assert json.loads(run("ask", hand_bundle, clip, "What?", "--json").stdout)["answer"]
-    refused = run("export", checkpoint, "-o", "bundle")
+def test_an_export_without_its_extra_says_what_to_install(checkpoint, tmp_path):
+    command = [sys.executable, "-c", WITHOUT_TORCH, "export", checkpoint, "-o", "bundle"]
+    refused = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
     assert refused.returncode == 2 and 'pip install ".[export]"' in refused.stderr

@@ -28,6 +28,10 @@ def swap_sine_and_cosine(monkeypatch, rotations=decoder._rotations):
     monkeypatch.setattr(decoder, "_rotations", lambda *args: rotations(*args)[::-1])
 
 
+def swap_them_for_the_cpu(monkeypatch, tables=decoder._rotary_tables):
+    monkeypatch.setattr(decoder, "_rotary_tables", lambda s, n: tables(s, n)[:: -1 if s.tuned else 1])
+
+
 def flatten_by_axis(monkeypatch, build=onnx_writer.build_adapter):
     monkeypatch.setattr(onnx_writer, "build_adapter", lambda g, a: setattr(a, "by_axis", True) or build(g, a))
 
@@ -42,6 +46,7 @@ def drop_the_mask(monkeypatch, attend=Layers.attend):
         (leave_lora_out_of("vision"), "int8", "vision encoder"),
         (leave_lora_out_of("text"), "int8", "decoder"),
         (swap_sine_and_cosine, "int8", "decoder"),
+        (swap_them_for_the_cpu, "int8", "decoder"),
         (flatten_by_axis, "int4", "keypoint adapter"),
         (drop_the_mask, "fp32", "decoder"),
     ],

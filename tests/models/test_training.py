@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from deixis.calib.finetune import train
 from deixis.calib.synth import synthesize
 from deixis.export.pipeline import export
-from deixis.models.packing import Tree
+from deixis.models.packing import Tree, tree_mask
 from deixis.models.source import Source
 from deixis.models.trainee import Example, Trainee
 from deixis.models.training import Training
@@ -28,7 +28,7 @@ def test_each_token_sees_just_its_own_past(sequences):
     assert len(tree.tokens) == len({tuple(each[: end + 1]) for each in sequences for end in range(len(each))})
     for sequence, path in zip(sequences, paths, strict=True):
         for position, node in enumerate(path):
-            assert [tree.tokens[seen] for seen in np.flatnonzero(tree.mask()[node])] == sequence[
+            assert [tree.tokens[seen] for seen in np.flatnonzero(tree_mask(tree.parents)[node])] == sequence[
                 : position + 1
             ]
             assert tree.positions[node] == position

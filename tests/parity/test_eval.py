@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from deixis.errors import InputError
-from deixis.models.reference_runner import reference_answerer
+from deixis.models.reference_runner import ReferenceRunner, answerer_on
 from deixis.models.source import Source
 from deixis.parity.evaluation import evaluate
 from deixis.parity.letters import extract_letter
@@ -89,7 +89,8 @@ def test_a_video_is_encoded_once_and_answers_as_ask_does(bundle, clip, tmp_path,
 
 
 def test_the_reference_runner_is_transformers(checkpoint, adapter, oracle, clip):
-    answerer = reference_answerer(Source(checkpoint, adapter), torch.device("cpu"))
+    source = Source(checkpoint, adapter)
+    answerer = answerer_on(ReferenceRunner(source, torch.device("cpu")), source)
     result = compare(answerer, oracle, clip, 20, same_pixels=True)
     assert result.ids == result.oracle_ids and result.kl < 1e-9
 

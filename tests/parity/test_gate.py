@@ -127,7 +127,7 @@ def test_fp16_norms_over_a_large_activation_fail(checkpoint, trained, few, copy,
         export(loud, tmp_path / "bundle", adapter=adapter, precision="fp16", hands="none")
         return parity(tmp_path / "bundle", few, tolerance=10)
 
-    def half_norm(self, name, value, eps):
+    def half_norm(self, name, value, eps, reader):
         graph = self.graph
         squares = graph.cast(graph.op("Mul", value, value), np.float32, np.float16)
         mean = graph.op("ReduceMean", graph.cast(squares, np.float16, np.float32), graph.constant([-1]))

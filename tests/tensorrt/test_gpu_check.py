@@ -21,7 +21,8 @@ def test_it_exports_checks_and_times_each_precision(
     rows = [
         line.split(" | ") for line in (tmp_path / "report.md").read_text().splitlines() if "| trt" in line
     ]
-    assert [(row[0], row[2]) for row in rows] == [(f"| trt {p}", "passed") for p in ("fp16", "int8", "int4")]
+    precisions = ("fp16", "int8", "w8a8", "int4")
+    assert [(row[0], row[2]) for row in rows] == [(f"| trt {p}", "passed") for p in precisions]
     assert all(len(row) == len(gpu_check.COLUMNS) and float(row[6]) > 0 for row in rows)
 
 

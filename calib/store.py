@@ -1,0 +1,34 @@
+"""Arrays in the cache. One that is absent or damaged is made again."""
+
+import zipfile
+from collections.abc import Mapping
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from deixis.runtime.atomic import replacing
+from deixis.runtime.bundle import digest
+from deixis.runtime.cache import cache_folder
+
+Arrays = dict[str, NDArray[Any]]
+
+
+def place(kind: str, *key: object) -> Path:
+    """`key` must name all that the contents depend on, but for the code."""
+    return cache_folder() / kind / digest(version("deixis"), version("transformers"), *key)[:24]
+
+
+def recall(path: Path) -> Arrays | None:
+    try:
+        with np.load(path, allow_pickle=False) as file:
+            return dict(file)
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile):
+        return None
+
+
+def keep(path: Path, arrays: Mapping[str, Any]) -> None:
+    with replacing(path) as partial, partial.open("wb") as file:
+        np.savez(file, **arrays)

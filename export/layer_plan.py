@@ -1,0 +1,94 @@
+"""From a recipe to how each linear layer is stored and run."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from deixis.calib.calibration import Calibration
+from deixis.calib.quantize import Form
+from deixis.calib.ranges import Range
+from deixis.calib.recipe import Choice, Recipe, raised_layers
+from deixis.models.architecture import Network
+from deixis.runtime.manifest import Precision
+
+FloatType = type[np.float32] | type[np.float16]
+_BITS = {"fp32": 32, "fp16": 16, "int8": 8, "w8a8": 8, "fp8": 8, "int4": 4}
+
+
+@dataclass(frozen=True)
+class LayerPlan:
+    weights: Precision
+    compute: FloatType
+    block: int | None = None
+    """The inputs that share a scale, which is then stored in fp16. With none, each output has one scale."""
+    smooth: bool = False
+    integer: bool = False
+    """Laid out for ONNX Runtime's int8 arithmetic on a CPU."""
+    gptq: bool = False
+
+    @property
+    def quantized(self) -> bool:
+        return self.weights not in ("fp32", "fp16")
+
+    @property
+    def bits(self) -> float:
+        """For each weight, with its share of a block's scale."""
+        return _BITS[self.weights] + (16 / self.block if self.block else 0)
+
+    @property
+    def form(self) -> Form:
+        """Seven bits for a CPU: without VNNI, x86 sums pairs of products in 16 bits, and eight saturate."""
+        bits, scale_type = _BITS[self.weights] - self.integer, np.float16 if self.block else self.compute
+        return Form(bits, self.block, scale_type, self.smooth, self.weights == "fp8")
+
+    def __str__(self) -> str:
+        extras = [
+            ("fp8 activations", self.weights == "fp8"),
+            ("static int8 activations", self.weights == "w8a8"),
+            ("fp16 activations", self.weights in ("int8", "int4") and self.compute is np.float16),
+            (f"blocks of {self.block}" if self.block else "per channel", self.quantized),
+            ("smoothed", self.smooth),
+            ("GPTQ", self.gptq),
+        ]
+        return ", ".join([self.weights, *(text for text, holds in extras if holds)])
+
+
+PlanLayer = Callable[[str, Precision, int, bool], LayerPlan]
+"""From a layer's name, its precision, its number of inputs, and whether its values fit fp16."""
+
+
+def plan_layers(
+    network: Network,
+    recipe: Recipe,
+    plan_layer: PlanLayer,
+    ranges: Mapping[str, Range],
+    calibration: Calibration | None,
+) -> dict[str, LayerPlan]:
+    """With a `calibration`, the decoder's layers are rounded here, and ranked if the recipe asks for that."""
+
+    def plan_at(name: str, precision: Precision) -> LayerPlan:
+        plan = plan_layer(name, precision, network.matrix(name)[1], ranges[name].fits_half)
+        return replace(plan, gptq=calibration is not None and plan.quantized and name.startswith("decoder."))
+
+    plan = {name: plan_at(name, precision) for name, precision in recipe.resolve(network.linears).items()}
+    if calibration is None:
+        return plan
+    if recipe.decoder_bits is None:
+        calibration.prepare({name: [each.form] for name, each in plan.items() if each.gptq})
+        return plan
+    pairs = {name: (each, plan_at(name, "int8")) for name, each in plan.items() if each.gptq}
+    effects = calibration.prepare({name: [each.form for each in pair] for name, pair in pairs.items()})
+    sizes = {name: float(np.prod(network.matrix(name))) for name in pairs}
+
+    def choice(name: str, at: int) -> Choice:
+        each, (outputs, inputs) = pairs[name][at], network.matrix(name)
+        scales = 0 if each.block else np.finfo(each.compute).bits * outputs
+        biases = 32 * outputs * (network.path(f"{name}.bias") is not None)
+        return Choice(
+            each.bits * sizes[name] + scales + biases + 32 * inputs * each.smooth, effects[name][at]
+        )
+
+    choices = {name: (choice(name, 0), choice(name, 1)) for name in pairs}
+    raised = raised_layers(choices, recipe.decoder_bits * sum(sizes.values()))
+    return plan | {name: pairs[name][1] for name in raised}

@@ -1,0 +1,79 @@
+"""One candidate of a search: exported, judged and timed. The result is kept, so that a search can resume."""
+
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from deixis.calib.store import keep, recall
+from deixis.devices.gpu import Driver, NoGpuError, find_gpu
+from deixis.parity.verdict import Verdict
+from deixis.runtime.backends.registry import Provider
+from deixis.runtime.backends.runner import Runner
+from deixis.runtime.bundle import digest
+from deixis.runtime.manifest import Backend, Manifest
+from deixis.runtime.types import Floats, Settings
+
+_PREFILL, _DECODED, _REPEATS = 256, 8, 3
+
+
+class Trial(Settings):
+    """Speeds are in tokens a second on `provider`. A bundle that failed its self-check has no figures."""
+
+    name: str
+    verdict: Verdict
+    reasons: list[str]
+    bytes: int | None = None
+    decoder_bits: float | None = None
+    kl_mean: float | None = None
+    agreement: float | None = None
+    drop_bound: float | None = None
+    prefill_rate: float | None = None
+    decode_rate: float | None = None
+    provider: str | None = None
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class SavedEncodings:
+    """Candidates with the same vision encoder share its work."""
+
+    folder: Path
+
+    def get(self, key: str) -> Floats | None:
+        return (recall(self.folder / f"{key}.npz") or {}).get("tokens")
+
+    def __setitem__(self, key: str, tokens: Floats) -> None:
+        keep(self.folder / f"{key}.npz", {"tokens": tokens})
+
+
+def vision_digest(manifest: Manifest, provider: str) -> str:
+    files = [
+        record.sha256 for name, record in manifest.files.items() if name.startswith(("vision", "mmproj"))
+    ]
+    return digest(files, provider)[:24]
+
+
+def judging_provider(backend: Backend, sm: int | None) -> Provider:
+    """The real runtime wherever it can run. TensorRT can, if this machine has that kind of GPU."""
+    try:
+        return "auto" if backend != "trt" or find_gpu(Driver()).sm == sm else "cpu"
+    except NoGpuError:
+        return "cpu"
+
+
+def token_rates(runner: Runner) -> tuple[float, float]:
+    """Of prefill and of decoding: the best of a few runs."""
+    rows = np.random.default_rng(0).standard_normal((_PREFILL + _DECODED, runner.shape.width), np.float32)
+    rates = []
+    for _ in range(_REPEATS):
+        runner.truncate(0)
+        started = time.perf_counter()
+        runner.append(rows[:_PREFILL])
+        filled = time.perf_counter()
+        for row in rows[_PREFILL:]:
+            runner.append(row[None])
+        rates.append((_PREFILL / (filled - started), _DECODED / (time.perf_counter() - filled)))
+    prefill, decode = np.max(rates, 0).tolist()
+    return prefill, decode
