@@ -9,7 +9,7 @@ LLAMA := $(shell grep -o 'llama-cpp-python==[0-9.]*' pyproject.toml)
 WHEELS ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/deixis/wheels
 export DEIXIS_HAND_MODELS ?= $(abspath $(HAND_MODELS))
 
-.PHONY: setup hand-models demo test test-slow lint bench fidelity memory full-size fits soak gesture real-hands gpu-check gpu-kit
+.PHONY: setup hand-models demo test test-slow lint peers bench calibration scaling less-work fidelity memory full-size fits soak gesture real-hands gpu-check gpu-kit
 
 setup: $(VENV)/installed hand-models $(VENV)/tensorrt-bindings
 
@@ -52,8 +52,26 @@ lint: $(VENV)/installed
 	cd $(VENV)/view && ../bin/mypy --config-file deixis/pyproject.toml -p deixis
 	cd $(VENV)/view && ../bin/lint-imports --no-logo --no-cache deixis/pyproject.toml
 
-bench: setup
+# Each peer has an environment of its own: optimum-onnx needs an older transformers.
+PEER_genai := onnxruntime-genai==0.18.0 onnx onnx-ir transformers
+PEER_optimum := "optimum-onnx[onnxruntime]==0.1.0"
+peers: build/peers/genai/installed build/peers/optimum/installed
+build/peers/%/installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet torch==2.13.0 $(PEER_$*)
+	touch $@
+
+bench: setup peers
 	PYTHONPATH=tests $(BIN)/python benchmarks/speed.py $(VIDEO) $(ARGS)
+
+calibration: setup peers
+	PYTHONPATH=tests $(BIN)/python benchmarks/calibration.py $(CALIB) $(CLIPS) $(or $(FOLDER),build/calibration) $(ARGS)
+
+scaling: setup
+	$(BIN)/python benchmarks/scaling.py $(BUNDLE)
+
+less-work: setup
+	$(BIN)/python benchmarks/less_work.py $(BUNDLE) $(CLIPS) $(ARGS)
 
 fidelity: setup
 	PYTHONPATH=tests $(BIN)/python benchmarks/fidelity.py $(CLIPS) $(ARGS)

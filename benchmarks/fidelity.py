@@ -34,7 +34,8 @@ def main(folder: Path) -> None:
 
     print(f"{len(cases)} questions, on up to {args.frames} frames each")
     print("Precision | MB | Engines, MB | Export, s | Decoder's bits | Mean KL | Worst KL | Same first token")
-    for precision in args.precisions or find_target(None, args.device).precisions:
+    uncalibrated = [each for each in find_target(None, args.device).precisions if each != "w8a8"]
+    for precision in args.precisions or uncalibrated:
         started = time.perf_counter()
         exported = export(REAL, folder / "bundle", adapter=adapter, device=args.device, precision=precision)
         seconds, bundle = time.perf_counter() - started, exported.bundle

@@ -1,84 +1,119 @@
-"""The int8 bundle beside transformers in fp32: the same clip, frames and threads, each in its own process."""
+"""Every contender in one run, on the same model, frames and threads, each in a process of its own."""
 
 import argparse
-import json
 import os
-import resource
-import statistics
 import subprocess
 import sys
-import time
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from typing import Any
 
-MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
-QUESTION, OPTIONS = "What is the hand doing?", ("pointing", "holding something", "waving")
-SPEED_TARGET, MEMORY_TARGET = 1.6, 0.5
+import numpy as np
+from contenders import MODEL, QUESTIONS
+from decoder_peers import measured, run_peer
 
+from deixis.devices.gpu import Driver, NoGpuError, find_gpu
+from deixis.runtime.scores import kl
 
-def run_deixis(video: Path, bundle: Path, frames: int, threads: int) -> dict[str, float]:
-    from deixis.runtime.model import load
-
-    model = load(bundle, provider="cpu", threads=threads)
-    answer = model.ask(video, QUESTION, OPTIONS, frames=frames)
-    return {"seconds": answer.seconds, "tokens": answer.prompt_tokens}
-
-
-def run_transformers(video: Path, bundle: Path, frames: int, threads: int) -> dict[str, float]:
-    import torch
-
-    from deixis.runtime.media.opening import open_clip
-    from deixis.runtime.sampling import SamplingRule
-    from support.oracle import Oracle
-
-    torch.set_num_threads(threads)
-    oracle, started = Oracle(MODEL), time.perf_counter()
-    clip = open_clip(video)
-    wanted = SamplingRule(frames=frames).indices(clip.expected_frames)
-    pictures, times = zip(*((f.picture, f.time) for f in clip.frames() if f.index in wanted), strict=True)
-    options = "".join(f"\n{letter}. {text}" for letter, text in zip("ABC", OPTIONS, strict=True))
-    text = f"{QUESTION}{options}\nAnswer with the letter."
-    inputs = oracle.inputs(pictures, times, times[-1], text, suffix=" Answer:")
-    prepared = time.perf_counter()
-    oracle.logits(inputs)
-    now = time.perf_counter()
-    return {"seconds": now - started, "forward": now - prepared, "tokens": inputs.ids.shape[1]}
-
-
-SIDES = {"deixis": run_deixis, "transformers": run_transformers}
+DECODER_PEERS = [("genai", "int8"), ("genai", "int4"), ("optimum", "fp32"), ("optimum", "int8")]
+CLOSE, MEMORY = 0.01, 800e6
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("video", type=Path)
+    parser.add_argument("--folder", type=Path, default=Path("build/bench"), help="for the bundles and models")
+    parser.add_argument("--peers", type=Path, default=Path("build/peers"), help="as `make peers` fills it")
     parser.add_argument("--frames", type=int, default=32)
     parser.add_argument("--threads", type=int, default=os.cpu_count())
-    parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--side", nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args()
-    if args.side:
-        result = SIDES[args.side[0]](args.video, Path(args.side[1]), args.frames, args.threads)
-        unit = 1e6 if sys.platform == "darwin" else 1e6 / 1024
-        print(json.dumps({**result, "peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / unit}))
-        return
+    folder, deixis, threads = args.folder, [sys.executable, "-m", "deixis"], ["--threads", str(args.threads)]
 
-    runs: dict[str, list[dict[str, float]]] = {side: [] for side in SIDES}
-    with TemporaryDirectory() as folder:
-        bundle = f"{folder}/bundle"
-        command = [sys.executable, "-m", "deixis", "export", MODEL, "--hands", "none", "-o", bundle]
-        subprocess.run(command, check=True, stdout=sys.stderr)
-        for side in [*SIDES] * args.runs:
-            command = [sys.executable, __file__, *sys.argv[1:], "--side", side, bundle]
-            runs[side].append(json.loads(subprocess.check_output(command)))
-    ours, theirs = ({k: statistics.median(r[k] for r in each) for k in each[0]} for each in runs.values())
-    print(f"Measured: medians of {args.runs} runs, {args.frames} frames, {args.threads} threads.")
-    for side, result in zip(SIDES, (ours, theirs), strict=True):
-        print(f"{side}: " + ", ".join(f"{key} {value:,.1f}" for key, value in result.items()))
-    speed, memory = theirs["seconds"] / ours["seconds"], ours["peak_mb"] / theirs["peak_mb"]
-    print(f"From the file to the answer: {speed:.2f} times as fast (target {SPEED_TARGET}).")
-    print(f"Against transformers' forward pass alone: {theirs['forward'] / ours['seconds']:.2f} times.")
-    print(f"Peak memory: {memory:.2f} of transformers' (target {MEMORY_TARGET}).")
-    sys.exit(speed < SPEED_TARGET or memory > MEMORY_TARGET or ours["tokens"] != theirs["tokens"])
+    def step(name: str, *more: str) -> dict[str, Any]:
+        print(f"Running {name}", *more, file=sys.stderr)
+        script = Path(__file__).with_name("contenders.py")
+        return measured([sys.executable, script, name, folder, args.video, args.frames, args.threads, *more])
+
+    for backend in ["onnx", "gguf", *["trt"] * has_gpu()]:
+        settings = ["--backend", backend, "--precision", "int8", "--hands", "none", "-o", folder / backend]
+        subprocess.run([*deixis, "export", MODEL, *settings], check=True, stdout=sys.stderr)
+    rows = {"transformers fp32": step("transformers")}
+    logits = {"transformers fp32": (expected := np.load(folder / "transformers.npy"))}
+    work, top = step("peers_input"), step("ceiling")
+    whole = {"deixis ONNX int8": ("deixis", "onnx", "onnx"), "deixis GGUF Q8_0": ("deixis", "gguf", "gguf")}
+    whole |= {"deixis TensorRT int8": ("deixis", "trt", "trt")} if has_gpu() else {}
+    whole |= {
+        f"llama.cpp Q8_0, flash attention {on}": ("llama_cpp", on, f"llama-{on}") for on in ("on", "off")
+    }
+    for name, (kind, setting, saved) in whole.items():
+        rows[name], logits[name] = step(kind, setting), np.load(folder / f"{saved}.npy")
+    for peer, kind in DECODER_PEERS:
+        print(f"Running {peer} {kind}", file=sys.stderr)
+        name = f"{peer} {kind}, decoder alone"
+        logits[name], rows[name] = run_peer(args.peers, peer, kind, folder / "llm", "--timed", *threads)
+    text, options = next(iter(QUESTIONS.items()))
+    asked = [text, *(word for each in options for word in ("--option", each)), "--frames", args.frames]
+    ask = measured(
+        [*deixis, "ask", folder / "onnx", args.video, *asked, *threads, "--provider", "cpu", "--json"]
+    )
+
+    ideal = work["linear"] / top["int8"] + work["attention"] / top["fp32"]
+    print(f"Measured: one run, {args.frames} frames, {work['tokens']:,} tokens, {args.threads} threads.")
+    print(f"Ceiling: {top['fp32'] / 1e9:.0f} GFLOPS in fp32, {top['int8'] / 1e9:.0f} GOPS in int8.")
+    print(
+        f"With linear layers at the int8 ceiling and attention at fp32's, the clip would take {ideal:.1f} s."
+    )
+    if not has_gpu():
+        print("TensorRT is left out: this machine has no GPU.")
+    print(
+        "| | Cold clip, s | Reading | Vision | Prefill | Question, ms | Tokens/s | Frames/s | Start-up, s ",
+        end="",
+    )
+    print("| Peak, MB | Size, MB | Mean KL | Of the ceiling |")
+    for name, row in rows.items():
+        row["kl"] = kl(expected, logits[name])
+        print(f"| {name} | {' | '.join(cells(row, args.frames, ideal))} |")
+    sys.exit(not judge(rows, ask))
+
+
+def has_gpu() -> bool:
+    try:
+        return bool(find_gpu(Driver()))
+    except NoGpuError:
+        return False
+
+
+def cells(row: dict[str, Any], frames: int, ideal: float) -> list[str]:
+    clip, pace, share = ["", "", ""], "", ""
+    if "vision" in row:
+        busy = row["vision"] + row["prefill"] + row["question"]
+        row["cold"] = row["reading"] + busy
+        clip = [f"{row[key]:.1f}" for key in ("cold", "reading", "vision")]
+        pace, share = f"{frames / row['cold']:.2f}", f"{ideal / busy:.0%}"
+    decoder = [f"{row['prefill']:.1f}", f"{1000 * row['question']:.0f}", f"{row['decoding']:.0f}"]
+    sizes = [f"{row[key] / 1e6:,.0f}" for key in ("peak", "bytes")]
+    return [*clip, *decoder, pace, f"{row['start']:.1f}", *sizes, f"{row['kl']:.2g}", share]
+
+
+def judge(rows: dict[str, dict[str, Any]], ask: dict[str, Any]) -> bool:
+    ours, seconds = rows["deixis ONNX int8"], ask["process"]
+    peers = {name: row for name, row in rows.items() if not name.startswith("deixis")}
+    llama = min(row["cold"] for name, row in peers.items() if name.startswith("llama.cpp"))
+    print(f"\nThe whole `deixis ask` process: {seconds:.1f} s and {ask['peak'] / 1e6:.0f} MB.")
+    ratios = {
+        "KL of 0.01, over ours": (CLOSE / ours["kl"], 1),
+        "800 MB, over our peak": (MEMORY / ask["peak"], 1),
+        "Against transformers' forward pass alone": (peers["transformers fp32"]["forward"] / seconds, 2),
+        "Against llama.cpp's cold clip": (llama / seconds, 1.8),
+    }
+    close = {name: row for name, row in peers.items() if row["kl"] <= CLOSE}
+    for among in (close, peers):  # The best that keeps the answers, and the best of all.
+        question = min(among, key=lambda name: peers[name]["question"])
+        decoding = max(among, key=lambda name: peers[name]["decoding"])
+        ratios[f"Question, against {question}"] = peers[question]["question"] / ours["question"], 1
+        ratios[f"Decoding, against {decoding}"] = ours["decoding"] / peers[decoding]["decoding"], 1
+    for name, (ratio, target) in ratios.items():
+        print(f"{name}: {ratio:.2f} times (target {target:g}): {'met' if ratio >= target else 'MISSED'}")
+    return all(ratio >= target for ratio, target in ratios.values())
 
 
 if __name__ == "__main__":

@@ -1,0 +1,155 @@
+"""Calibrated bundles beside plain rounding and the peers, on clips and photos that calibration has not seen.
+
+`decoder` is the KL with the full-precision model's visual tokens, and `whole` with the bundle's own.
+Rows are kept in the folder, so a run can be resumed.
+"""
+
+import argparse
+import json
+import math
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import contest
+import numpy as np
+import torch
+from decoder_peers import run_peer, write_llm
+
+from deixis.calib.recipe import LIMITS, RECIPES, STATIC_VISION, Recipe, ranked_recipe, recipe_of
+from deixis.calib.store import keep, recall
+from deixis.export import onnx_writer
+from deixis.export.layer_plan import LayerPlan, PlanLayer
+from deixis.export.pipeline import export
+from deixis.models.reference_runner import ReferenceRunner, answerer_on
+from deixis.models.source import DEMO_MODEL, Source
+from deixis.parity.trials import SavedEncodings, vision_digest
+from deixis.runtime.answerer import Answerer
+from deixis.runtime.hands.gate import Gate
+from deixis.runtime.media.opening import open_clip
+from deixis.runtime.model import load
+from deixis.runtime.prompt import Question, embed
+from deixis.runtime.scores import kl
+from deixis.runtime.shots import read_footage
+from support.compare import EVERYDAY
+
+QUESTIONS = (
+    *EVERYDAY,
+    Question("Is it day or night?", ("day", "night")),
+    Question("How many fingers are held out?", ("0", "1", "2", "5")),
+    Question("Who might have filmed it?", ("a cook", "a tourist", "someone at home", "a robot")),
+    Question("Write a caption."),
+)
+LAPTOP, JETSON = {"device": "rtx-4060-laptop"}, {"device": "jetson-thor"}
+UNCHECKED = LIMITS["int4"].model_copy(update={"logits_error": 10, "kl": 10})
+"""Plain rounding can be too poor for the self-check, and is still to be measured."""
+
+
+def plain(*rules: tuple[str, str]) -> Recipe:
+    return Recipe("plain", (*rules, ("decoder.*", "int4"), ("*", "int8")), UNCHECKED)
+
+
+def unsmoothed(name: str, *more: Any, plan_layer: PlanLayer = onnx_writer.plan_layer) -> LayerPlan:
+    """The rows of plain rounding have nothing else in the decoder."""
+    plan = plan_layer(name, *more)
+    return replace(plan, smooth=False) if name.startswith("decoder.") else plan
+
+
+STATIC = recipe_of("static", (("decoder.*", "fp16"), *STATIC_VISION, ("*", "int8")))
+# The settings of the export, whether it is calibrated, and whether the whole is measured too.
+OURS = {
+    "int8": ({}, False, True),
+    "int8, calibrated": ({}, True, True),
+    "int4 throughout, plain": ({"recipe": plain()}, False, False),
+    "int4 throughout, calibrated": ({"recipe": ranked_recipe("all", 4)}, True, False),
+    "int4, plain at the size of ours": ({"recipe": plain(("decoder.head", "int8"))}, False, False),
+    "int4": ({"precision": "int4"}, False, True),
+    "int4, calibrated": ({"precision": "int4"}, True, True),
+    "GGUF Q4_K_M": ({"backend": "gguf", "precision": "int4"}, False, False),
+    "GGUF int4, calibrated": ({"backend": "gguf", "precision": "int4"}, True, False),
+    "TensorRT static vision": (LAPTOP | {"recipe": STATIC}, True, True),
+    "TensorRT int8": (JETSON | {"precision": "int8"}, False, False),
+    "TensorRT int8, calibrated": (JETSON | {"precision": "int8"}, True, True),
+    "TensorRT w8a8, calibrated": (LAPTOP | {"precision": "w8a8"}, True, False),
+    "TensorRT fp8": (JETSON | {"precision": "fp8"}, False, False),
+    "TensorRT fp8, calibrated": (JETSON | {"precision": "fp8"}, True, False),
+    "TensorRT int4": (JETSON | {"recipe": RECIPES["int4"]}, False, False),
+    "TensorRT int4, calibrated": (LAPTOP | {"precision": "int4"}, True, False),
+}
+GENAI = {"genai int4": "int4", "genai int4, k_quant_last": "int4:k_quant_last"}
+
+
+def prompts(model: Answerer, clips: list[Path]) -> list[list[np.ndarray]]:
+    """Each clip at 2 frames, and the first long enough at the model's own number too."""
+    full, gate, groups = model.sampling.frames, Gate(0.5), []
+    long = next(clip for clip in clips if open_clip(clip).expected_frames >= full)
+    for clip, frames in [*((clip, 2) for clip in clips), (long, full)]:
+        footage = read_footage(open_clip(clip), model.sampling.with_frames(frames), model.pixels, None)
+        tokens = model.encode(footage, gate)
+        groups.append([embed(model.prompt(footage, q, gate), model.table, *tokens) for q in QUESTIONS])
+    return groups
+
+
+def logits_of(model: Answerer, groups: list[list[np.ndarray]]) -> np.ndarray:
+    return np.concatenate([contest.run(model.runner, each, timed=False)[0] for each in groups])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("calib", type=Path)
+    parser.add_argument("held_out", type=Path)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--model", default=DEMO_MODEL)
+    parser.add_argument("--peers", type=Path, default=Path("build/peers"))
+    parser.add_argument("--rows", nargs="+", default=[*OURS, *GENAI])
+    args = parser.parse_args()
+    folder, clips, source = args.folder, sorted(args.held_out.iterdir()), Source(args.model)
+    if (saved := recall(folder / "reference.npz")) is None:
+        reference = answerer_on(ReferenceRunner(source, torch.device("cpu")), source)
+        groups = prompts(reference, clips)
+        saved = {f"{g}.{n}": rows for g, each in enumerate(groups) for n, rows in enumerate(each)}
+        keep(folder / "reference.npz", saved := saved | {"logits": logits_of(reference, groups)})
+        del reference
+    groups = [[saved[f"{g}.{n}"] for n in range(len(QUESTIONS))] for g in range(len(clips) + 1)]
+    expected, network = saved["logits"], source.architecture
+    weights = sum(math.prod(network.matrix(n)) for n in network.linears if n.startswith("decoder."))
+    llm: Callable[[], None] = cache(lambda: write_llm(args.model, groups, folder / "llm"))
+
+    def scores(logits: np.ndarray) -> dict[str, float]:
+        same = int((logits.argmax(1) == expected.argmax(1)).sum())
+        long = slice(-len(QUESTIONS), None)
+        return {"kl": kl(expected, logits), "kl_long": kl(expected[long], logits[long]), "same": same}
+
+    def measure(name: str) -> dict[str, object]:
+        if name in GENAI:
+            llm()
+            logits, figures = run_peer(args.peers, "genai", GENAI[name], folder / "llm")
+            return {"bits": 8 * figures["weights"] / weights, "decoder": scores(logits)}
+        settings, calibrated, whole = OURS[name]
+        calib = args.calib if calibrated else None
+        with patch.object(onnx_writer, "plan_layer", unsmoothed) if "plain" in name else nullcontext():
+            made = export(args.model, folder / "bundle", calib=calib, hands="none", **settings)
+        model = load(made.bundle.folder, provider="cpu")
+        row = {"MB": made.bundle.bytes / 1e6, "bits": made.bits_per_weight["decoder"]}
+        model.kept = SavedEncodings(folder / vision_digest(model.manifest, model.runner.provider))
+        model.forget()
+        row |= {"compiled": bool(model.manifest.engines), "decoder": scores(logits_of(model, groups))}
+        return row | ({"whole": scores(logits_of(model, prompts(model, clips)))} if whole else {})
+
+    print(f"{args.model}: {len(expected)} questions about {len(clips)} clips and photos. All measured.")
+    for name in args.rows:
+        if not (path := folder / f"{name}.json").exists():
+            path.write_text(json.dumps(measure(name)))
+        print(
+            name,
+            json.loads(path.read_text(), parse_float=lambda text: float(f"{float(text):.3g}")),
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()
