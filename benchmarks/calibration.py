@@ -1,12 +1,14 @@
 """Calibrated bundles beside rounding to nearest and the peers, on media that calibration has not seen.
 
 `decoder` is the KL with the full-precision model's visual tokens, and `whole` with the bundle's own.
+`share` is how much of a cold clip's linear arithmetic has inputs of 8 bits or fewer.
 Rows are kept in the folder, so a run can be resumed.
 """
 
 import argparse
 import json
 import math
+import re
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
@@ -21,14 +23,23 @@ import torch
 from contenders import read_tokens
 from decoder_peers import run_peer, write_llm
 
-from deixis.calib.recipe import LIMITS, RECIPES, STATIC_VISION, Recipe, ranked_recipe, recipe_of
+from deixis.calib.recipe import (
+    LIMITS,
+    RECIPES,
+    ROUNDS_INPUTS,
+    STATIC_VISION,
+    Recipe,
+    ranked_recipe,
+    recipe_of,
+)
 from deixis.calib.stats.store import keep, recall
 from deixis.export.backends.onnx import writer as onnx_writer
 from deixis.export.layer_plan import LayerPlan, PlanLayer
 from deixis.export.pipeline import export
+from deixis.models.families.architecture import Network
 from deixis.models.reference.runner import ReferenceRunner, answerer_on
 from deixis.models.source import DEMO_MODEL, Source
-from deixis.parity.trials import SavedEncodings, vision_digest
+from deixis.runtime.bundle.manifest import Manifest
 from deixis.runtime.generate.answerer import Answerer
 from deixis.runtime.hands.gate import Gate
 from deixis.runtime.inputs.prompt import Question, embed
@@ -45,7 +56,7 @@ QUESTIONS = (
     Question("Who might have filmed it?", ("a cook", "a tourist", "someone at home", "a robot")),
     Question("Write a caption."),
 )
-LAPTOP, JETSON = {"device": "rtx-4060-laptop"}, {"device": "jetson-thor"}
+JETSON = {"device": "jetson-thor"}
 UNCHECKED = LIMITS["int4"].model_copy(update={"logits_error": 10, "kl": 10})
 """Rounding to nearest can be too poor for the self-check, and is still to be measured."""
 
@@ -61,25 +72,35 @@ def unsmoothed(name: str, *more: Any, plan_layer: PlanLayer = onnx_writer.plan_l
 
 
 STATIC = recipe_of("static", (("decoder.*", "fp16"), *STATIC_VISION, ("*", "int8")))
-# The settings of the export, whether it is calibrated, and whether the whole is measured too.
+# The settings of the export, whether it is calibrated, and whether the whole is measured or its decoder.
+SEEDED = {
+    "int4": ({"precision": "int4"}, True, True),
+    "w8a8": (JETSON | {"precision": "w8a8"}, True, True),
+    "w8a8 decoder": (JETSON | {"precision": "w8a8"}, True, False),
+    "w8a8 decoder, no exemptions": (
+        JETSON | {"recipe": replace(RECIPES["w8a8"], exempt_share=0)},
+        True,
+        False,
+    ),
+}
 OURS = {
-    "int8": ({}, False, True),
-    "int8, calibrated": ({}, True, True),
-    "int4 throughout, plain": ({"recipe": plain()}, False, False),
-    "int4 throughout, calibrated": ({"recipe": ranked_recipe("all", 4)}, True, False),
-    "int4, plain at the size of ours": ({"recipe": plain(("decoder.head", "int8"))}, False, False),
-    "int4": ({"precision": "int4"}, False, True),
-    "int4, calibrated": ({"precision": "int4"}, True, True),
+    **{
+        f"{name}, rotation {seed}": (settings | {"rotation": seed}, *rest)
+        for seed in (0, 1, 2, "off")
+        for name, (settings, *rest) in SEEDED.items()
+    },
+    "int8, uncalibrated": ({}, False, True),
+    "int4, uncalibrated": ({"precision": "int4"}, False, True),
+    "plain rounding": ({"recipe": plain()}, False, False),
     "GGUF Q4_K_M": ({"backend": "gguf", "precision": "int4"}, False, False),
-    "GGUF int4, calibrated": ({"backend": "gguf", "precision": "int4"}, True, False),
-    "TensorRT static vision": (LAPTOP | {"recipe": STATIC}, True, True),
-    "TensorRT int8": (JETSON | {"precision": "int8"}, False, False),
-    "TensorRT int8, calibrated": (JETSON | {"precision": "int8"}, True, True),
-    "TensorRT w8a8, calibrated": (LAPTOP | {"precision": "w8a8"}, True, False),
-    "TensorRT fp8": (JETSON | {"precision": "fp8"}, False, False),
-    "TensorRT fp8, calibrated": (JETSON | {"precision": "fp8"}, True, False),
-    "TensorRT int4": (JETSON | {"recipe": RECIPES["int4"]}, False, False),
-    "TensorRT int4, calibrated": (LAPTOP | {"precision": "int4"}, True, False),
+    **{f"{bits} bits": ({"recipe": ranked_recipe("auto", bits)}, True, False) for bits in (4.5, 5.1, 6.1)},
+    "GGUF int4": ({"backend": "gguf", "precision": "int4"}, True, False),
+    "TensorRT static vision": (JETSON | {"recipe": STATIC}, True, True),
+    "TensorRT fp8, uncalibrated": (JETSON | {"precision": "fp8"}, False, False),
+    **{
+        f"TensorRT {precision}": (JETSON | {"precision": precision}, True, False)
+        for precision in ("int8", "fp8", "int4", "nvfp4")
+    },
 }
 GENAI = {"genai int4": "int4", "genai int4, k_quant_last": "int4:k_quant_last"}
 
@@ -99,6 +120,23 @@ def logits_of(model: Answerer, groups: list[list[np.ndarray]]) -> np.ndarray:
     return np.concatenate(
         [contest.run(contest.OnRows(model.runner), each, timed=False)[0] for each in groups]
     )
+
+
+def narrow_share(network: Network, manifest: Manifest, tokens: int) -> float:
+    """Of a whole clip of `tokens`. The patch embedding and the Hadamard matrices count against it."""
+    spec, frames = network.vision, manifest.sampling.frames
+    rows = {"vision": frames * spec.grid**2, "projector": frames * spec.tokens, "decoder": tokens}
+    narrow, wide = 0, rows["vision"] * math.prod(network.matrix("vision.patch"))
+    for name, precision in manifest.layers.items():
+        count = 1 if name == "decoder.head" else rows[name.partition(".")[0]]
+        outputs, inputs = network.matrix(name)
+        if precision in ROUNDS_INPUTS:
+            narrow += count * outputs * inputs
+        else:
+            wide += count * outputs * inputs
+        if block := re.search(r"Hadamard of (\d+)", manifest.recipe[name]):
+            wide += count * inputs * int(block[1])
+    return narrow / (narrow + wide)
 
 
 def main() -> None:
@@ -138,10 +176,11 @@ def main() -> None:
             made = export(args.model, folder / "bundle", calib=calib, hands="none", **settings)
         model = load(made.bundle.folder, provider="cpu")
         row = {"MB": made.bundle.bytes / 1e6, "bits": made.bits_per_weight["decoder"]}
-        model.kept = SavedEncodings(folder / vision_digest(model.manifest, model.runner.provider))
-        model.forget()
-        row |= {"compiled": bool(model.manifest.engines), "decoder": scores(logits_of(model, groups))}
-        return row | ({"whole": scores(logits_of(model, prompts(model, clips)))} if whole else {})
+        row["share"] = narrow_share(network, model.manifest, len(groups[-1][0]))
+        if whole:
+            return row | {"whole": scores(logits_of(model, prompts(model, clips)))}
+        turn = model.manifest.rotation.apply if model.manifest.rotation else np.asarray
+        return row | {"decoder": scores(logits_of(model, [list(map(turn, each)) for each in groups]))}
 
     print(f"{args.model}: {len(expected)} questions about {len(clips)} clips and photos. All measured.")
     for name in args.rows:

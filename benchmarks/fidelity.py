@@ -10,6 +10,7 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
+from deixis.calib.recipe import NEEDS_CALIBRATION
 from deixis.export.backends.registry import find_backend
 from deixis.export.pipeline import export
 from deixis.runtime.model import load
@@ -34,7 +35,9 @@ def main(folder: Path) -> None:
 
     print(f"{len(cases)} questions, on up to {args.frames} frames each")
     print("Precision | MB | Engines, MB | Export, s | Decoder's bits | Mean KL | Worst KL | Same first token")
-    uncalibrated = [each for each in find_backend(None, args.device).precisions if each != "w8a8"]
+    uncalibrated = [
+        each for each in find_backend(None, args.device).precisions if each not in NEEDS_CALIBRATION
+    ]
     for precision in args.precisions or uncalibrated:
         started = time.perf_counter()
         exported = export(REAL, folder / "bundle", adapter=adapter, device=args.device, precision=precision)

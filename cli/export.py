@@ -28,7 +28,7 @@ def export(
     precision: Annotated[
         str | None,
         Option(
-            metavar="fp32|fp16|int8|w8a8|fp8|int4|auto",
+            metavar="fp32|fp16|int8|w8a8|fp8|int4|nvfp4|auto",
             help=f"auto finds the smallest that passes parity on --calib. {shared.PRECISION_HELP}",
         ),
     ] = None,
@@ -43,6 +43,12 @@ def export(
     recipe: Annotated[
         Path | None, Option(metavar="FILE", help="A precision for each layer, as `deixis recipe` prints it.")
     ] = None,
+    rotation: Annotated[
+        str,
+        Option(
+            metavar="auto|off|SEED", help="Rotate the decoder. auto does if it is quantized with --calib."
+        ),
+    ] = "auto",
     frames: shared.Frames = None,
     hands: Annotated[
         str | None,
@@ -86,6 +92,8 @@ def export(
             )
         if provider != "cpu":
             raise InputError("--precision auto chooses where each candidate runs. Leave out --provider.")
+        if rotation != "auto":
+            raise InputError("--precision auto rotates each quantized candidate. Leave out --rotation.")
         from deixis.parity.search import search
 
         with progress() as report:
@@ -96,6 +104,7 @@ def export(
         raise InputError(f"--{next(iter(limits))} is for --precision auto. Leave it out.")
     from deixis.export import pipeline
 
+    common["rotation"] = int(rotation) if rotation.isdecimal() else rotation
     with progress() as report:
         exported = pipeline.export(
             model,
@@ -153,6 +162,8 @@ def show_export(exported: "Exported") -> None:
     if seen := manifest.calibration:
         kinds = ", ".join(f"{count:,} {kind}" for kind, count in seen.positions.items())
         say(f"Calibrated on {len(seen.videos)} videos: {kinds} positions, in prompts up to {seen.longest:,}.")
+    if manifest.rotation:
+        say(f"The decoder is rotated, with the seed {manifest.rotation.seed}.")
     order = "before" if manifest.prompt.question_first else "after"
     sampling, hands = manifest.sampling, manifest.hands
     say(f"Input: {sampling.frames} frames (spacing: {sampling.spacing}), with the question {order} them.")

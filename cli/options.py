@@ -33,7 +33,7 @@ Backend = Annotated[
     Option(help="The runtime to write for. Default: trt for a GPU, else onnx."),
 ]
 PRECISION_HELP = "For gguf, also a type such as Q5_K_M. Default: the best that fits the device, or else int8."
-Precision = Annotated[str | None, Option(metavar="fp32|fp16|int8|w8a8|fp8|int4", help=PRECISION_HELP)]
+Precision = Annotated[str | None, Option(metavar="fp32|fp16|int8|w8a8|fp8|int4|nvfp4", help=PRECISION_HELP)]
 DEVICE_HELP = "A profile from `deixis devices`, or your own TOML file."
 Questions = Annotated[Path, Argument(help="A question file: JSON, CSV, Parquet or xlsx; or HOI-QA's folder.")]
 Official = Annotated[

@@ -49,6 +49,8 @@ def plan(
     else:
         if backend is None:
             _show_options(found)
+        if precision is None and found.precision == "int4":
+            say("int4 is planned with --calib. Without that it is larger, as --precision int4 shows.")
         _show_memory(found)
         _show_speed(found)
     if found.advice is not None:
@@ -57,7 +59,7 @@ def plan(
         given = [*(("--adapter", adapter) if adapter else ()), *(("--frames", frames) if frames else ())]
         given += ["--hands", hands] * (hands != "mediapipe") + ["--hand-models", "DIR"] * (hands == "wilor")
         chosen = ["--backend", found.backend, "--device", device, "--precision", found.precision]
-        calibrated = found.precision == "w8a8" or (precision is None and found.precision == "int4")
+        calibrated = found.precision in planning.BEST_CALIBRATED and precision != "int4"
         chosen += ["--calib", "VIDEOS"] * calibrated
         say_next("export", model, *given, *chosen, *["--one-cache"] * one_cache, "-o", "bundle")
 

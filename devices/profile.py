@@ -73,8 +73,9 @@ class Device(BaseModel):
 
 
 def gpu_precisions(sm: int) -> tuple[str, ...]:
-    """Quantized weights need Ampere, and fp8 needs Ada."""
-    return ("fp32", "fp16") + ("int8", "w8a8", "int4") * (sm >= 80) + ("fp8",) * (sm >= 89)
+    """Quantized weights need Ampere, fp8 needs Ada, and NVFP4 needs Blackwell."""
+    since = {"fp32": 0, "fp16": 0, "int8": 80, "w8a8": 80, "int4": 80, "fp8": 89, "nvfp4": 100}
+    return tuple(precision for precision, first in since.items() if sm >= first)
 
 
 def device_names() -> list[str]:

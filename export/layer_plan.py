@@ -6,14 +6,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from deixis.calib.quant.quantize import QuantizationScheme
-from deixis.calib.recipe import Choice, Recipe, raised_layers
+from deixis.calib.quant.smoother import readers
+from deixis.calib.recipe import ROUNDS_INPUTS, Choice, Recipe, raised_layers
 from deixis.calib.stats.calibration import Calibration
 from deixis.calib.stats.ranges import Range
 from deixis.models.families.architecture import Network
 from deixis.runtime.bundle.manifest import Precision
 
 FloatType = type[np.float32] | type[np.float16]
-_BITS = {"fp32": 32, "fp16": 16, "int8": 8, "w8a8": 8, "fp8": 8, "int4": 4}
+_BITS = {"fp32": 32, "fp16": 16, "int8": 8, "w8a8": 8, "fp8": 8, "int4": 4, "nvfp4": 4}
 
 
 @dataclass(frozen=True)
@@ -21,13 +22,15 @@ class LayerPlan:
     weights: Precision
     compute: FloatType
     block: int | None = None
-    """The inputs that share a scale, which is then stored in fp16. With none, each output has one scale."""
+    """The inputs that share a scale, which is in fp16, or fp8 for NVFP4. With none, each output has one."""
     smooth: bool = False
     integer: bool = False
     """Laid out for ONNX Runtime's int8 arithmetic on a CPU."""
     gptq: bool = False
     packed: bool = False
     """Laid out for ONNX Runtime's MatMulNBits."""
+    mix: int = 1
+    """The size of the Hadamard matrix that its inputs go through."""
 
     @property
     def quantized(self) -> bool:
@@ -36,20 +39,32 @@ class LayerPlan:
     @property
     def bits(self) -> float:
         """For each weight, with its share of a block's scale."""
-        return _BITS[self.weights] + (16 / self.block if self.block else 0)
+        return _BITS[self.weights] + (
+            (8 if self.weights == "nvfp4" else 16) / self.block if self.block else 0
+        )
 
     @property
     def scheme(self) -> QuantizationScheme:
         """Seven bits for a CPU: without VNNI, x86 sums pairs of products in 16 bits, and eight saturate."""
         bits, scale_type = _BITS[self.weights] - self.integer, np.float16 if self.block else self.compute
-        return QuantizationScheme(bits, self.block, scale_type, self.smooth, self.weights == "fp8")
+        return QuantizationScheme(
+            bits,
+            self.block,
+            np.float32 if self.weights == "nvfp4" else scale_type,
+            self.smooth,
+            floating=self.weights in ("fp8", "nvfp4"),
+            mix=self.mix,
+            rounds_inputs=self.weights in ROUNDS_INPUTS,
+        )
 
     def __str__(self) -> str:
         extras = [
             ("fp8 activations", self.weights == "fp8"),
+            ("fp4 activations", self.weights == "nvfp4"),
             ("static int8 activations", self.weights == "w8a8"),
             ("fp16 activations", self.weights in ("int8", "int4") and self.compute is np.float16),
             (f"blocks of {self.block}" if self.block else "per channel", self.quantized),
+            (f"Hadamard of {self.mix}", self.mix > 1),
             ("smoothed", self.smooth),
             ("GPTQ", self.gptq),
         ]
@@ -76,21 +91,29 @@ def plan_layers(
     plan = {name: plan_at(name, precision) for name, precision in recipe.resolve(network.linears).items()}
     if calibration is None:
         return plan
-    if recipe.decoder_bits is None:
+    if recipe.decoder_bits is None and not recipe.exempt_share:
         calibration.prepare({name: [each.scheme] for name, each in plan.items() if each.gptq})
         return plan
     pairs = {name: (each, plan_at(name, "int8")) for name, each in plan.items() if each.gptq}
     effects = calibration.prepare({name: [each.scheme for each in pair] for name, pair in pairs.items()})
     sizes = {name: float(np.prod(network.matrix(name))) for name in pairs}
 
-    def choice(name: str, at: int) -> Choice:
-        each, (outputs, inputs) = pairs[name][at], network.matrix(name)
+    def bits(name: str, each: LayerPlan) -> float:
+        """The smoothing of a norm's readers is stored in that norm."""
+        outputs, inputs = network.matrix(name)
         scales = 0 if each.block else np.finfo(each.compute).bits * outputs
         biases = 32 * outputs * (network.path(f"{name}.bias") is not None)
-        return Choice(
-            each.bits * sizes[name] + scales + biases + 32 * inputs * each.smooth, effects[name][at]
-        )
+        own_factors = each.smooth and len(readers(name)) == 1 and name != "decoder.head"
+        return each.bits * sizes[name] + scales + biases + 32 * inputs * own_factors
 
-    choices = {name: (choice(name, 0), choice(name, 1)) for name in pairs}
-    raised = raised_layers(choices, recipe.decoder_bits * sum(sizes.values()))
-    return plan | {name: pairs[name][1] for name in raised}
+    if recipe.decoder_bits is not None:
+        costs = {name: [bits(name, each) for each in pair] for name, pair in pairs.items()}
+        budget = recipe.decoder_bits * sum(sizes.values())
+    else:
+        costs = {name: [0, sizes[name]] for name in pairs if plan[name].scheme.rounds_inputs}
+        budget = recipe.exempt_share * sum(sizes[name] for name in costs)
+    choices = {
+        name: (Choice(low, effects[name][0]), Choice(high, effects[name][1]))
+        for name, (low, high) in costs.items()
+    }
+    return plan | {name: pairs[name][1] for name in raised_layers(choices, budget)}

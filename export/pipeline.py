@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Literal
 
 import torch
 
@@ -20,11 +21,12 @@ from deixis.export.hands.estimator import HandJob
 from deixis.export.hands.registry import DEFAULT_ESTIMATOR, choose_estimator, named_estimator
 from deixis.export.job import Job
 from deixis.export.layer_plan import plan_layers
-from deixis.export.planning import Needs, plan_for, read_network, require_room
+from deixis.export.planning import BEST_CALIBRATED, Needs, plan_for, read_network, require_room
 from deixis.export.self_check import Checker
 from deixis.export.staging import staging
 from deixis.models.checkpoint.lora import SAVE_TABLES
 from deixis.models.checkpoint.tokenizer import read_tokenizer
+from deixis.models.rotation import rotated, why_not_rotated
 from deixis.models.source import Source
 from deixis.runtime.bundle.files import GOLDEN, TOKENIZER, Bundle
 from deixis.runtime.bundle.manifest import (
@@ -36,6 +38,7 @@ from deixis.runtime.bundle.manifest import (
     write_manifest,
 )
 from deixis.runtime.bundle.replay import Verification
+from deixis.runtime.bundle.rotation import LARGEST_SEED, Rotation
 from deixis.runtime.generate.answer import NO_ADAPTER
 from deixis.runtime.hands.registry import estimator_in
 from deixis.runtime.system.cache import remember_sources, weights_digest, writable_cache
@@ -66,6 +69,7 @@ def export(
     precision: str | None = None,
     recipe: str | Path | Recipe | None = None,
     calib: str | Path | QuestionSet | CalibrationSet | None = None,
+    rotation: int | Literal["auto", "off"] = "auto",
     frames: int | None = None,
     hands: str | None = None,
     hand_models: str | Path | None = None,
@@ -78,6 +82,7 @@ def export(
 
     With a device, the plan comes first, and gives the default precision. With none, that is int8.
     `calib` is a question file or a folder of videos, and `recipe` a TOML file.
+    `rotation` is a seed to rotate the decoder by. `auto` takes 0 if it is quantized with calibration.
     With `one_cache`, the plan leaves out a live session's second KV cache.
     `provider` is where the full-precision model and the self-check run.
     """
@@ -90,6 +95,8 @@ def export(
         raise InputError(
             "--one-cache only changes the plan for a device. Name one with --device, or leave it out."
         )
+    if rotation not in ("auto", "off") and not (isinstance(rotation, int) and 0 <= rotation <= LARGEST_SEED):
+        raise InputError(f"--rotation is auto, off or a seed from 0 to {LARGEST_SEED}, and not {rotation!r}.")
     if calibrated:
         writable_cache()
     _require_libraries(target, provider)
@@ -98,10 +105,11 @@ def export(
         needs = Needs(frames, context, calibrated, one_cache, hands or DEFAULT_ESTIMATOR)
         planned = plan_for(read_network(model, adapter), target, recipe, needs)
         require_room(planned)
-        if (precision := planned.precision) == "int4" and recipe is None and not calibrated:
+        if (precision := planned.precision) in BEST_CALIBRATED and recipe is None and not calibrated:
             raise InputError(
-                f"Only int4 fits {planned.device}, and without calibration it changes many answers. Pass a "
-                "folder of your videos or a question file as --calib. To go without, pass --precision int4."
+                f"Only {' or '.join(each for each in target.defaults if each in planned.fitting)} fits "
+                f"{planned.device}, and without calibration it changes many answers. Pass a folder of your "
+                "videos or a question file as --calib. To go without, pass --precision int4."
             )
         if target.allocates_whole_cache:
             context = planned.context
@@ -122,18 +130,33 @@ def export(
             origins["hands"] = estimator.write(HandJob(folder, target.hand_flavours, half, progress))
 
         _write_tokenizer(source, folder)
-        probed = probe(source, weights := weights_digest(origins), context, EXPORT_ROOM, provider, progress)
+        gains = calibrated and recipe.quantizes_decoder(architecture.linears)
+        turn, refusal = _rotation(source, rotation, gains)
+        probed = probe(
+            source, weights := weights_digest(origins), turn, context, EXPORT_ROOM, provider, progress
+        )
         probed.golden.save(folder / GOLDEN)
         ranges, calibration = probed.ranges, None
         if calibration_set is not None:
             name = estimator.name if estimator and sees_hands else None
             tracker = cache(lambda: estimator_in(folder, name, source.hint.joints) if name else None)
             calibration = Calibration(
-                source, weights, calibration_set, sampling.frames, ranges, tracker, name, progress
+                source,
+                weights,
+                turn,
+                calibration_set,
+                sampling.frames,
+                ranges,
+                tracker,
+                name,
+                provider == "cuda",
+                progress,
             )
             ranges = calibration.ranges
         plan = plan_layers(architecture, recipe, target.plan_layer(architecture), ranges, calibration)
-        job = Job(source, recipe, plan, ranges, calibration, probed.wide_attention, context, progress)
+        job = Job(
+            rotated(source, turn), recipe, plan, ranges, calibration, probed.wide_attention, context, progress
+        )
         written = target.write(folder, job)
         manifest = Manifest(
             backend=target.name,
@@ -160,6 +183,7 @@ def export(
             calibration=calibration.record if calibration else None,
             decoder_parts=written.decoder_parts,
             wide_attention=written.wide_attention,
+            rotation=turn,
             bits_per_weight=written.bits,
             matched=tuple(s for s in source.matched if s != "frames" or sampling == architecture.sampling),
         )
@@ -179,6 +203,8 @@ def export(
         *source.hint.notes,
         *(calibration_set.notes if calibration_set else ()),
         *written.notes,
+        *refusal,
+        *(calibration.notes if calibration else ()),
         *(estimator.notes if estimator else ()),
     ]
     if widened := written.widened + ["the KV cache"] * (manifest.shape != written.shape):
@@ -225,6 +251,17 @@ def _recipe(
     if recipe is not None:
         return target.admit(recipe if isinstance(recipe, Recipe) else read_recipe(recipe), calibrated)
     return None if precision is None else target.admit(target.recipe(precision, calibrated), calibrated)
+
+
+def _rotation(source: Source, asked: int | str, gains: bool) -> tuple[Rotation | None, list[str]]:
+    """With a note if it would gain by one, and can't take it."""
+    if asked == "off" or (asked == "auto" and not gains):
+        return None, []
+    if (reason := why_not_rotated(source)) and asked != "auto":
+        raise InputError(f"This model can't be rotated, because {reason}. Leave out --rotation.")
+    if reason:
+        return None, [f"The decoder is not rotated, because {reason}."]
+    return Rotation(seed=0 if asked == "auto" else asked, width=source.architecture.decoder.width), []
 
 
 def _context(source: Source, context: int | None) -> int:

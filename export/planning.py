@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from deixis.calib.recipe import RECIPES, Recipe
+from deixis.calib.recipe import NEEDS_CALIBRATION, RECIPES, Recipe
 from deixis.devices.memory import SECOND_CACHE, Estimate, estimate
 from deixis.devices.profile import GB, Device, read_device
 from deixis.devices.speed import Speed, estimate_speed
@@ -25,6 +25,8 @@ from deixis.models.source import adapter_folder
 from deixis.runtime.bundle.manifest import Backend
 
 _NOTABLY_FASTER = 1.25
+BEST_CALIBRATED = (*NEEDS_CALIBRATION, "int4")
+"""The precisions that a plan recommends only with --calib."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,8 @@ class Needs:
 
     frames: int | None = None
     context: int | None = None
-    calibrated: bool = False
+    calibrated: bool | None = False
+    """With None, each precision is planned as it would be recommended."""
     one_cache: bool = False
     hands: str = DEFAULT_ESTIMATOR
 
@@ -95,7 +98,10 @@ def plan(
         profile = with_measured_rates(profile)
     targets = [find_backend(backend, profile)] if backend else backends_on(profile)
     recipes = [(each, None) for each in targets] if precision is None else _recipes(targets, precision)
-    network, needs = read_network(model, adapter), Needs(frames, one_cache=one_cache, hands=hands)
+    network, needs = (
+        read_network(model, adapter),
+        Needs(frames, None, False if precision else None, one_cache, hands),
+    )
     plans = [plan_for(network, target, recipe, needs) for target, recipe in recipes]
     chosen = next((each for each in plans if each.fits), plans[0])
     options = [option for each in plans for option in each.options]
@@ -119,7 +125,8 @@ def plan_for(network: Network, target: ExportBackend, recipe: Recipe | None, nee
 
     @cache
     def deployment(precision: str) -> Deployment:
-        named = recipe if recipe and recipe.name == precision else target.recipe(precision, needs.calibrated)
+        calibrated = precision in BEST_CALIBRATED if needs.calibrated is None else needs.calibrated
+        named = recipe if recipe and recipe.name == precision else target.recipe(precision, calibrated)
         return Deployment(network, target, named)
 
     def memory(precision: str, frames: int) -> Estimate:
@@ -133,7 +140,8 @@ def plan_for(network: Network, target: ExportBackend, recipe: Recipe | None, nee
 
     options = [option(each) for each in RECIPES if each in target.precisions]
     fitting = [each.precision for each in options if each.fits]
-    best: str = next((each for each in target.defaults if each in fitting), target.defaults[-1])
+    order = sorted(target.defaults, key=lambda each: needs.calibrated is False and each in BEST_CALIBRATED)
+    best: str = next((each for each in order if each in fitting), order[-1])
     precision = recipe.name if recipe else best
     found = memory(precision, frames)
     return Plan(
@@ -224,4 +232,4 @@ def _advice(
 
 
 def _flags(precision: str) -> str:
-    return f"--precision {precision}" + " with --calib" * (precision in ("int4", "w8a8"))
+    return f"--precision {precision}" + " with --calib" * (precision in BEST_CALIBRATED)

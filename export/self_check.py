@@ -25,7 +25,10 @@ def check_graphs(bundle: Bundle, whole: bool, provider: Checker, progress: Progr
         return (OnnxRunner if whole else LayerwiseRunner)(bundle, None, flavour)
 
     order: list[Flavour] = ["portable", "cuda", "cpu"] if provider == "cpu" else ["portable", "cpu", "cuda"]
-    for flavour in (each for each in order if graph_name(VISION, each) in bundle.manifest.files):
+    flavours = [each for each in order if graph_name(VISION, each) in bundle.manifest.files]
+    if "nvfp4" in bundle.manifest.layers.values():  # Only TensorRT can run its portable decoder.
+        flavours = ["cpu"]
+    for flavour in flavours:
         if whole or graph_name(DECODER, flavour) in bundle.manifest.files:
             found = replay(bundle, runner(flavour), progress)
         elif not (vision := replay_vision(bundle, runner(flavour))).passed:

@@ -11,17 +11,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from deixis.calib.datasets.items import QuestionSet
+from deixis.calib.datasets.items import QuestionSet, video_digest
 from deixis.calib.datasets.questions import as_question_set
 from deixis.errors import CheckError, InputError
-from deixis.parity.gate import check_tolerance, estimator_for, parity
+from deixis.parity.gate import check_settings, estimator_for, parity
 from deixis.parity.report import provenance
 from deixis.parity.report.compare_page import write_comparison
 from deixis.parity.verdict.ranking import Ranking, Row, rank
 from deixis.runtime.backends.backend import Provider
 from deixis.runtime.bundle.files import Bundle
 from deixis.runtime.bundle.manifest import read_manifest
-from deixis.runtime.hands.gate import Drop, Gate
+from deixis.runtime.hands.gate import Drop
 from deixis.runtime.media.opening import open_clip
 from deixis.runtime.model import load
 from deixis.runtime.system.atomic import replacing
@@ -56,8 +56,7 @@ def compare(
 
     A run that was killed goes on with the bundle that it had reached.
     """
-    Gate(tau or 0, drop)
-    check_tolerance(tolerance)
+    check_settings(tolerance, tau, drop)
     asked, named = as_question_set(questions, official), _named(bundles)
     count = _common_frames(list(named.values()), frames)
     if len({estimator_for(bundle.manifest, asked) for bundle in named.values()}) > 1:
@@ -70,7 +69,8 @@ def compare(
     inputs = [*asked.files, *bundles, model, adapter, reference, video]
     page = None if report is None else claim(report, "compare --report", inputs, force)
     settings: dict[str, Any] = {"tolerance": tolerance, "frames": count, "tau": tau, "drop": drop}
-    key = digest(asked.digest, asked.official, settings, provider, str(video), str(reference))
+    clip = None if video is None else video_digest(Path(video))  # Any reference must be of the same scope.
+    key = digest(asked.digest, asked.official, settings, provider, clip)
     saved = writable_cache() / "comparisons" / key[:24]
     judge = partial(parity, questions=asked, reference=reference, model=model, adapter=adapter, **settings)
 

@@ -69,8 +69,7 @@ def parity(
     With `stream`, the bundle gets its frames through a live window.
     With `deployed_hands`, it gets its own estimator's hands, and the reference those of the keypoint files.
     """
-    Gate(tau or 0, drop)
-    check_tolerance(tolerance)
+    check_settings(tolerance, tau, drop)
     check_cue(pointing, has_hands=True)
     asked = as_question_set(questions, official)
     folder = bundle.bundle.folder if isinstance(bundle, Model) else bundle
@@ -119,6 +118,7 @@ def parity(
             ours.evaluator,
             asked,
             saved,
+            loaded.manifest.rotation,
             comparison.prompts_differing > 0,
             {ESTIMATOR: hands.kl} if hands else {},
         )
@@ -149,7 +149,8 @@ def estimator_for(manifest: Manifest, questions: QuestionSet) -> str | None:
     return None if used == "mediapipe" else used
 
 
-def check_tolerance(tolerance: float) -> None:
+def check_settings(tolerance: float, tau: float | None = None, drop: Drop = "hand") -> None:
+    Gate(tau or 0, drop)
     if not (math.isfinite(tolerance) and 0 < tolerance <= 100):
         raise InputError(f"--tolerance is in points, over 0 and up to 100, not {tolerance}.")
 

@@ -25,7 +25,7 @@ from deixis.export.pipeline import Exported, export
 from deixis.export.planning import Needs, plan_for, read_network, require_room
 from deixis.export.staging import check_replaceable, staging
 from deixis.models.source import Source
-from deixis.parity.gate import check_tolerance, parity
+from deixis.parity.gate import check_settings, parity
 from deixis.parity.report.search_page import write_plot
 from deixis.parity.trials import SavedEncodings, Trial, token_rates, vision_digest
 from deixis.parity.verdict.interval import estimate_drop
@@ -84,7 +84,7 @@ def search(
     progress: Progress = quiet,
 ) -> Search:
     """It halves the list of candidates, which are ordered by size. `output` is written only if one passes."""
-    check_tolerance(tolerance)
+    check_settings(tolerance)
     if not minutes > 0:
         raise InputError(f"--minutes must be over 0, not {minutes}.")
     if not isinstance(calib, QuestionSet) and not has_questions(Path(calib)):

@@ -1,16 +1,19 @@
 """What a model does on the user's own videos: measured once, cached, and shared by every backend."""
 
 import gc
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import fields
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import fields, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import TypeVar
 
 import numpy as np
 import torch
 
 from deixis.calib.datasets.calibration_set import CalibrationSet
+from deixis.calib.quant.activations import input_errors
 from deixis.calib.quant.gptq import gptq
+from deixis.calib.quant.mixing import mixed
 from deixis.calib.quant.quantize import QuantizationScheme, Quantized
 from deixis.calib.quant.smoother import Smoother
 from deixis.calib.stats.hessians import layer_hessians, position_weights
@@ -21,41 +24,59 @@ from deixis.calib.stats.store import Arrays, keep, place, recall
 from deixis.devices.memory import EXPORT_ROOM
 from deixis.errors import InputError
 from deixis.models.reference.runner import ReferenceRunner, answerer_on
+from deixis.models.rotation import rotated
 from deixis.models.source import Source
 from deixis.runtime.bundle.manifest import Calibrated
+from deixis.runtime.bundle.rotation import Rotation, mix_blocks
 from deixis.runtime.hands.hand import HandSource
 from deixis.runtime.inputs.prompt import HAND, VISUAL
+from deixis.runtime.system.hashing import digest
 from deixis.runtime.types import Floats, Progress
+
+_Result = TypeVar("_Result")
 
 
 class Calibration:
     """`weights` is the hash of the source. `ranges` cover the calibration set and the `probed` ones.
 
     `estimator_name` names the one that `estimator` gives, if it gives one.
+    The prompts are made once, by the plain `source`. All else is of the model with its `rotation`.
+    It runs on a GPU if torch has one. Unless it `needs_gpu`, the CPU takes over from one that is too small.
     """
 
     def __init__(
         self,
         source: Source,
         weights: str,
+        rotation: Rotation | None,
         calibration_set: CalibrationSet,
         frames: int,
         probed: Mapping[str, Range],
         estimator: Callable[[], HandSource | None],
         estimator_name: str | None,
+        needs_gpu: bool,
         progress: Progress,
     ) -> None:
-        self._source, self._progress = source, progress
+        self._device, self._needs_gpu = (
+            torch.device("cuda" if torch.cuda.is_available() else "cpu"),
+            needs_gpu,
+        )
+        self.notes: list[str] = []
+        self._source, self._progress = rotated(source, rotation), progress
         self._folder = place("calibrations", weights, calibration_set.digest, frames, estimator_name)
-        prompts = self._cached("prompts", lambda: self._encode(calibration_set, frames, estimator))
+        prompts = self._cached("prompts", lambda: self._encode(source, calibration_set, frames, estimator))
         self._packs = [
             Pack(*(prompts[f"{n}.{field.name}"] for field in fields(Pack))) for n in range(prompts["packs"])
         ]
+        if rotation is not None:
+            self._folder /= digest(rotation.model_dump())[:16]
+            self._folder.mkdir(exist_ok=True)
+            self._packs = [replace(pack, rows=rotation.apply(pack.rows)) for pack in self._packs]
         self._kinds = np.concatenate([pack.kinds for pack in self._packs])
         self._measured = self._cached("sensitivity", self._measure)
         seen = ranges_from(prompts | self._measured)
         self.ranges = {name: each | seen.get(name, each) for name, each in probed.items()}
-        self._smoother = Smoother(source, self.ranges)
+        self._smoother = Smoother(self._source, self.ranges)
         kinds = {"visual": VISUAL, "hand": HAND, "text": TEXT}
         self.record = Calibrated(
             videos=tuple(calibration_set.hashes),
@@ -65,6 +86,9 @@ class Calibration:
 
     def prepare(self, schemes: Mapping[str, Sequence[QuantizationScheme]]) -> dict[str, list[float]]:
         """Rounds each layer in each of its schemes, and estimates the KL that this alone causes."""
+        return self._run(lambda: self._prepare(schemes))
+
+    def _prepare(self, schemes: Mapping[str, Sequence[QuantizationScheme]]) -> dict[str, list[float]]:
         effects = {
             (name, scheme): float(stored["effect"])
             for name in schemes
@@ -74,9 +98,16 @@ class Calibration:
         left = {
             name: [scheme for scheme in schemes[name] if (name, scheme) not in effects] for name in schemes
         }
-        for name, matrix, hessian in self._hessians([name for name in left if left[name]]):
+
+        def weights(name: str) -> Floats | None:
+            gradients = self._measured[f"positions.{name}"]
+            return position_weights(self._kinds, gradients) if left.get(name) else None
+
+        hessians = layer_hessians(self._source, self._packs, weights, self._device, self._progress)
+        for name, hessian in hessians if any(left.values()) else ():
             for scheme in dict.fromkeys(left[name]):
-                effects[name, scheme] = self._round(name, matrix, hessian, scheme)
+                effects[name, scheme] = self._round(name, hessian, scheme)
+            del hessian
         return {name: [effects[name, scheme] for scheme in schemes[name]] for name in schemes}
 
     def rounded(self, name: str, scheme: QuantizationScheme) -> Quantized:
@@ -87,17 +118,35 @@ class Calibration:
 
     def _cached(self, name: str, make: Callable[[], Arrays]) -> Arrays:
         if (arrays := recall(path := self._folder / f"{name}.npz")) is None:
-            keep(path, arrays := make())
+            keep(path, arrays := self._run(make))
             gc.collect()  # PEFT's layers and their hooks hold the model in cycles.
         return arrays
 
+    def _run(self, work: Callable[[], _Result]) -> _Result:
+        try:
+            return work()
+        except torch.OutOfMemoryError as error:
+            if self._needs_gpu:
+                raise InputError(
+                    "The GPU has too little free memory to calibrate this model. Pass --provider cpu."
+                ) from error
+        finally:
+            torch.cuda.empty_cache()
+        self._device = torch.device("cpu")
+        self.notes.append("The GPU had too little free memory to calibrate, so that was finished on the CPU.")
+        return work()
+
     def _encode(
-        self, calibration_set: CalibrationSet, frames: int, estimator: Callable[[], HandSource | None]
+        self,
+        source: Source,
+        calibration_set: CalibrationSet,
+        frames: int,
+        estimator: Callable[[], HandSource | None],
     ) -> Arrays:
-        runner = ReferenceRunner(self._source, torch.device("cpu"), EXPORT_ROOM)
-        model = answerer_on(runner, self._source)
+        runner = ReferenceRunner(source, self._device, EXPORT_ROOM)
+        model = answerer_on(runner, source)
         model.sampling = model.sampling.with_frames(frames)
-        vision = [name for name in self._source.architecture.linears if not name.startswith("decoder.")]
+        vision = [name for name in source.architecture.linears if not name.startswith("decoder.")]
         with recording(runner.reference, vision) as ranges:
             packs = list(make_packs(calibration_set, model, estimator, self._progress))
         arrays = {f"{n}.{name}": each for n, pack in enumerate(packs) for name, each in vars(pack).items()}
@@ -105,24 +154,26 @@ class Calibration:
 
     def _measure(self) -> Arrays:
         with TemporaryDirectory(dir=self._folder) as scratch:
-            found = measure(self._source, self._packs, Path(scratch), self._progress)
+            found = measure(self._source, self._packs, Path(scratch), self._device, self._progress)
         arrays = range_arrays({name: each.range for name, each in found.items()})
         arrays |= {f"positions.{name}": each.positions for name, each in found.items()}
         return arrays | {f"outputs.{name}": each.outputs for name, each in found.items()}
 
-    def _hessians(self, layers: Sequence[str]) -> Iterable[tuple[str, Floats, torch.Tensor]]:
-        def weights(name: str) -> Floats | None:
-            return (
-                position_weights(self._kinds, self._measured[f"positions.{name}"]) if name in layers else None
+    def _round(self, name: str, hessian: torch.Tensor, scheme: QuantizationScheme) -> float:
+        weights = self._source.tensor(f"{name}.weight")
+        if scheme.mix > 1:
+            weights, hessian = (
+                mix_blocks(weights, scheme.mix),
+                mixed(mixed(hessian, scheme.mix).T, scheme.mix),
             )
-
-        return layer_hessians(self._source, self._packs, weights, self._progress) if layers else ()
-
-    def _round(self, name: str, matrix: Floats, hessian: torch.Tensor, scheme: QuantizationScheme) -> float:
         if scheme.smooth:
-            factors = torch.from_numpy(self._smoother(name))
-            matrix, hessian = matrix * factors.numpy()[:, None], (hessian / factors).div_(factors[:, None])
-        rounded, errors = gptq(matrix, hessian, scheme)
+            weights *= (factors := self._smoother(name, scheme.mix))
+            divisors = torch.from_numpy(factors).to(hessian.device)
+            hessian = (hessian / divisors).div_(divisors[:, None])
+        rounded, errors = gptq(weights.T, hessian, scheme)
+        if scheme.rounds_inputs:
+            noise = input_errors(self._smoother.peak(name, scheme), hessian.diagonal().cpu().numpy(), scheme)
+            errors += np.square(weights, out=weights) @ noise
         answers = sum(len(pack.answers) for pack in self._packs)
         effect = float(errors @ self._measured[f"outputs.{name}"]) / 2 / answers
         keep(self._path(name, scheme), vars(rounded) | {"effect": effect})

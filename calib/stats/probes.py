@@ -1,21 +1,24 @@
 """The built-in probes, and the full-precision model's answers to them."""
 
 import gc
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 
 from deixis.calib.stats.attention import recording_attention, wide_blocks
 from deixis.calib.stats.ranges import Range, range_arrays, ranges_from, recording
-from deixis.calib.stats.store import keep, place, recall
+from deixis.calib.stats.store import Arrays, keep, place, recall
 from deixis.calib.synth.gestures import point_at
 from deixis.calib.synth.scenes import HEIGHT, WIDTH, random_scene
 from deixis.errors import InputError
 from deixis.models.reference.model import Reference, free_room
+from deixis.models.rotation import rotated
 from deixis.models.source import Source
 from deixis.runtime.bundle.golden import Golden, Probe, golden_from
+from deixis.runtime.bundle.rotation import Rotation
 from deixis.runtime.inputs.prompt import Prompter, embed
 from deixis.runtime.types import Floats, Progress
 
@@ -64,31 +67,52 @@ class Probed:
     golden: Golden
 
 
-def probe(source: Source, weights: str, context: int, room: float, device: str, progress: Progress) -> Probed:
+def probe(
+    source: Source,
+    weights: str,
+    rotation: Rotation | None,
+    context: int,
+    room: float,
+    device: str,
+    progress: Progress,
+) -> Probed:
     """Cached by `weights`, the hash of the source. The model is let go before this returns.
 
+    The ranges are the rotated model's. The golden data is the plain one's, so it checks the rotation too.
     On a CPU it holds `room` bytes of weights. On a GPU it holds what fits.
     """
     architecture, prompter = source.architecture, source.prompter()
     rules = [each.model_dump(mode="json") for each in (architecture.prompt, architecture.pixels)]
-    path = place("probes", weights, room, device, rules, repr((RANGES, CHECKS))).with_suffix(".npz")
-    if (arrays := recall(path)) is None:
-        reference = Reference(source, room if device == "cpu" else free_room(torch.device(device)), device)
+
+    def cached(model: Source, make: Callable[[Source, Reference], Arrays], *key: object) -> Arrays:
+        path = place("probes", weights, room, device, rules, *key).with_suffix(".npz")
+        if (arrays := recall(path)) is None:
+            held = room if device == "cpu" else free_room(torch.device(device))
+            arrays = make(model, Reference(model, held, device))
+            gc.collect()  # PEFT's layers and their hooks hold the model in cycles.
+            torch.cuda.empty_cache()
+            with suppress(InputError):
+                keep(path, arrays)
+        return arrays
+
+    def measure(model: Source, reference: Reference) -> Arrays:
         with (
             recording(reference, [*architecture.linears, *architecture.norms]) as ranges,
-            recording_attention(reference, source) as errors,
+            recording_attention(reference, model) as errors,
         ):
-            _run(RANGES, source, reference, prompter, progress)
+            _run(RANGES, model, reference, prompter, progress)
         for name in architecture.linears:  # The graphs fold a layer's scale into it.
-            scale = max(float(np.abs(source.layer_scale(name)).max()), 1)
-            ranges[name] = Range(ranges[name].inputs, scale * ranges[name].output)
-        arrays = _run(CHECKS, source, reference, prompter, progress).arrays() | range_arrays(ranges) | errors
-        del reference
-        gc.collect()  # PEFT's layers and their hooks hold the model in cycles.
-        torch.cuda.empty_cache()
-        with suppress(InputError):
-            keep(path, arrays)
-    golden = golden_from(arrays).within(prompter, context)
+            scale = max(float(np.abs(model.layer_scale(name)).max()), 1)
+            ranges[name] = replace(ranges[name], output=scale * ranges[name].output)
+        return range_arrays(ranges) | errors
+
+    def answer(model: Source, reference: Reference) -> Arrays:
+        return _run(CHECKS, model, reference, prompter, progress).arrays()
+
+    arrays = cached(rotated(source, rotation), measure, repr(RANGES), repr(rotation))
+    golden = golden_from(cached(source, answer, repr(CHECKS))).within(prompter, context)
+    if rotation is not None:
+        golden = replace(golden, visual=rotation.apply(golden.visual), hands=rotation.apply(golden.hands))
     if not golden.probes:
         raise InputError(
             f"A context of {context} tokens can't hold one frame with a question. Raise --context."

@@ -43,9 +43,9 @@ class Pack:
     answers: NDArray[np.int64]
     """The rows from which a token of an answer is read."""
 
-    @property
-    def places(self) -> Places:
-        return Places(torch.from_numpy(self.positions), torch.from_numpy(tree_mask(self.parents.tolist())))
+    def places(self, device: torch.device) -> Places:
+        arrays = self.positions, tree_mask(self.parents.tolist())
+        return Places(*(torch.from_numpy(each).to(device) for each in arrays))
 
 
 def make_packs(

@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 import torch
 
+from deixis.calib.quant.mixing import mixed, mixing_block
 from deixis.models.reference.model import Reference
 from deixis.runtime.types import Floats
 
@@ -20,6 +21,8 @@ _STORED = "range."
 class Range:
     inputs: Floats
     """The largest magnitude seen in each input channel."""
+    mixed: Floats
+    """The same after the layer's Hadamard matrix, if it may have one."""
     output: float
 
     @property
@@ -27,22 +30,34 @@ class Range:
         return max(float(self.inputs.max()), self.output) <= HALF_LIMIT
 
     def __or__(self, other: "Range") -> "Range":
-        return Range(np.maximum(self.inputs, other.inputs), max(self.output, other.output))
+        inputs, after = np.maximum(self.inputs, other.inputs), np.maximum(self.mixed, other.mixed)
+        return Range(inputs, after, max(self.output, other.output))
 
 
-def range_of(inputs: torch.Tensor, outputs: torch.Tensor) -> Range:
-    return Range(
-        inputs.detach().abs().flatten(0, -2).amax(0).cpu().numpy(), float(outputs.detach().abs().max())
-    )
+def range_of(name: str, inputs: torch.Tensor, outputs: torch.Tensor) -> Range:
+    rows = inputs.detach().flatten(0, -2)
+    block, plain = mixing_block(name, outputs.shape[-1], rows.shape[1]), _peaks(rows)
+    after = _peaks(mixed(rows, block)) if block > 1 else plain
+    return Range(plain, after, float(_peaks(outputs.detach().flatten(0, -2)).max()))
+
+
+def _peaks(rows: torch.Tensor) -> Floats:
+    return torch.maximum(rows.amax(0), -rows.amin(0)).cpu().numpy()
 
 
 def range_arrays(ranges: Mapping[str, Range]) -> dict[str, Floats]:
-    return {f"{_STORED}{name}": np.append(r.inputs, np.float32(r.output)) for name, r in ranges.items()}
+    return {
+        f"{_STORED}{name}": np.concatenate([each.inputs, each.mixed, [each.output]], dtype=np.float32)
+        for name, each in ranges.items()
+    }
 
 
 def ranges_from(arrays: Mapping[str, Floats]) -> dict[str, Range]:
     stored = {key.removeprefix(_STORED): each for key, each in arrays.items() if key.startswith(_STORED)}
-    return {name: Range(each[:-1], float(each[-1])) for name, each in stored.items()}
+    return {
+        name: Range(each[: len(each) // 2], each[len(each) // 2 : -1], float(each[-1]))
+        for name, each in stored.items()
+    }
 
 
 @contextmanager
@@ -51,7 +66,7 @@ def recording(reference: Reference, layers: Sequence[str]) -> Iterator[dict[str,
     ranges: dict[str, Range] = {}
 
     def record(name: str, _: torch.nn.Module, args: tuple[torch.Tensor, ...], result: torch.Tensor) -> None:
-        found = range_of(args[0], result)
+        found = range_of(name, args[0], result)
         ranges[name] = found | ranges.get(name, found)
 
     with ExitStack() as hooks:

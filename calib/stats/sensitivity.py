@@ -5,6 +5,7 @@ It takes one pass up through the blocks and one down, and holds one block and on
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -31,20 +32,24 @@ class Sensitivity:
 
 
 def measure(
-    source: Source, packs: Sequence[Pack], scratch: Path, progress: Progress
+    source: Source, packs: Sequence[Pack], scratch: Path, device: torch.device, progress: Progress
 ) -> dict[str, Sensitivity]:
     """`scratch` holds each block's input between the passes."""
     layers, stage = source.architecture.decoder.layers, "Measuring each layer's effect"
-    blocks = Blocks(source)
+    blocks = Blocks(source, device)
 
     def stored(number: int, at: int) -> Tensor:
-        return torch.from_numpy(np.load(scratch / f"{number}.{at}.npy") if number else packs[at].rows)
+        rows = np.load(scratch / f"{number}.{at}.npy") if number else packs[at].rows
+        return torch.from_numpy(rows).to(device)
 
     for number in range(layers):
         progress(stage, number, 4 * layers)
         block = blocks[number]
         for at, pack in enumerate(packs):
-            np.save(scratch / f"{number + 1}.{at}.npy", block.run(stored(number, at), pack.places).numpy())
+            result = block.run(stored(number, at), pack.places(device))
+            np.save(scratch / f"{number + 1}.{at}.npy", result.cpu().numpy())
+            block.seen.clear()
+        del block
 
     found: dict[str, Sensitivity] = {}
     generator, gradients = torch.Generator().manual_seed(0), [torch.empty(0)] * len(packs)
@@ -55,19 +60,26 @@ def measure(
             hidden = stored(number, at).requires_grad_()
             if block.is_head:
                 result = block.logits(hidden[pack.answers])
-                gradients[at] = _probe(result.detach(), pack, generator)
+                gradients[at] = _probe(result.detach().cpu(), pack, generator)
             else:
-                result = block.run(hidden, pack.places)
-            outputs = [block.seen[name][1] for name in block.linears]
-            gradients[at], *inner = torch.autograd.grad(result, [hidden, *outputs], gradients[at])
-            for name, gradient in zip(block.linears, inner, strict=True):
-                squares = gradient.flatten(0, -2).square().numpy()
-                positions = squares.sum(1)
+                result = block.run(hidden, pack.places(device))
+            ranges = {name: range_of(name, *block.seen[name]) for name in block.linears}
+            squares: dict[str, tuple[Floats, Floats]] = {}
+            for name in block.linears:  # Summed as they pass, since together they are gigabytes.
+                block.seen.pop(name)[1].register_hook(partial(_sum_squares, squares, name))
+            gradients[at] = torch.autograd.grad(result, hidden, gradients[at].to(device))[0].cpu()
+            for name, (positions, outputs) in squares.items():
                 if block.is_head:
                     positions = np.bincount(pack.answers, positions, len(hidden)).astype(np.float32)
-                new = Sensitivity(positions, squares.sum(0), range_of(*block.seen[name]))
+                new = Sensitivity(positions, outputs, ranges[name])
                 found[name] = _joined(found[name], new) if at else new
+        del block
     return found
+
+
+def _sum_squares(sums: dict[str, tuple[Floats, Floats]], name: str, gradient: Tensor) -> None:
+    squares = gradient.flatten(0, -2).square()
+    sums[name] = squares.sum(1).cpu().numpy(), squares.sum(0).cpu().numpy()
 
 
 def _probe(logits: Tensor, pack: Pack, generator: torch.Generator) -> Tensor:

@@ -16,11 +16,13 @@ from deixis.runtime.system.cache import cache_folder
 from deixis.runtime.system.hashing import digest
 
 Arrays = dict[str, NDArray[Any]]
+_LAYOUT = 2
+"""Raise it whenever the meaning of a stored array changes."""
 
 
 def place(kind: str, *key: object) -> Path:
     """`key` must name all that the contents depend on, but for the code."""
-    return cache_folder() / kind / digest(__version__, version("transformers"), *key)[:24]
+    return cache_folder() / kind / digest(__version__, _LAYOUT, version("transformers"), *key)[:24]
 
 
 def recall(path: Path) -> Arrays | None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
-from deixis.calib.recipe import INT4_BITS, RECIPES, Recipe, ranked_recipe
+from deixis.calib.recipe import CALIBRATED_RECIPES, NEEDS_CALIBRATION, RECIPES, Recipe
 from deixis.devices.profile import Arithmetic, Device
 from deixis.devices.speed import Kernel
 from deixis.errors import InputError
@@ -60,9 +60,8 @@ class ExportBackend(ABC):
     def recipe(self, precision: str, calibrated: bool) -> Recipe:
         """The built-in recipe for a precision. One that can't run here is refused."""
         self._require(precision, self.precisions)
-        if not calibrated or precision not in ("int8", "int4"):
-            return RECIPES[precision]
-        return self.calibrated(ranked_recipe("int4", INT4_BITS) if precision == "int4" else RECIPES["int8"])
+        recipe = (CALIBRATED_RECIPES if calibrated else RECIPES)[precision]
+        return self.calibrated(recipe) if calibrated and precision in ("int8", "int4") else recipe
 
     def calibrated(self, recipe: Recipe) -> Recipe:
         """A built-in recipe, with what calibration allows this backend beyond it."""
@@ -72,8 +71,10 @@ class ExportBackend(ABC):
         """The recipe as it will be exported. One that can't run here is refused."""
         for precision in sorted(recipe.precisions):
             self._require(precision, self.precisions)
-        if not calibrated and "w8a8" in recipe.precisions:
-            raise InputError("w8a8 takes its scales from your own videos. Pass them as --calib.")
+        for precision in NEEDS_CALIBRATION:
+            if not calibrated and precision in recipe.precisions:
+                name = recipe.name if recipe.name in NEEDS_CALIBRATION else precision
+                raise InputError(f"{name} takes its scales from your own videos. Pass them as --calib.")
         return recipe
 
     @abstractmethod
@@ -88,9 +89,10 @@ class ExportBackend(ABC):
         for name, precision in recipe.resolve(network.linears).items():
             layer = plan(name, precision, inputs := network.matrix(name)[1], True)
             bits[name] = self.loaded_bits(layer)
-            if name.startswith("decoder.") and recipe.decoder_bits:
-                raised = plan(name, "int8", inputs, True)
-                share = max(recipe.decoder_bits - layer.bits, 0) / max(raised.bits - layer.bits, 1)
+            if name.startswith("decoder."):
+                raised, share = plan(name, "int8", inputs, True), recipe.exempt_share
+                if recipe.decoder_bits:
+                    share = max(recipe.decoder_bits - layer.bits, 0) / max(raised.bits - layer.bits, 1)
                 bits[name] += share * (self.loaded_bits(raised) - bits[name])
         return bits
 
@@ -122,6 +124,7 @@ class ExportBackend(ABC):
         if not self.on_gpu:
             return Kernel("int8", layer.packed) if layer.integer or layer.packed else Kernel("fp32")
         native: dict[Precision, Arithmetic] = {"fp32": "fp32", "fp16": "fp16", "w8a8": "int8", "fp8": "fp8"}
+        native["nvfp4"] = "fp4"
         return Kernel(native.get(layer.weights, "fp16"), layer.weights not in native)
 
     # The steps of an export, in their order.

@@ -121,6 +121,9 @@ class Graph:
     def reshape(self, value: str, *shape: int) -> str:
         return self.op("Reshape", value, self.constant(shape))
 
+    def reshape_as(self, value: str, other: str) -> str:
+        return self.op("Reshape", value, self.op("Shape", other), allowzero=1)
+
     def transpose(self, value: str, *order: int) -> str:
         return self.op("Transpose", value, perm=order)
 
@@ -128,7 +131,8 @@ class Graph:
         return self.op("Slice", value, *(self.constant([each]) for each in (start, stop, axis)))
 
     def save(self, path: Path) -> None:
-        ir.save(ir.Model(self._graph, ir_version=_IR_VERSION, producer_name="deixis"), path)
+        version = _IR_VERSION + (self._graph.opset_imports[""] >= 23)
+        ir.save(ir.Model(self._graph, ir_version=version, producer_name="deixis"), path)
 
     def _initializer(self, name: str, tensor: ir.TensorProtocol) -> str:
         self._graph.register_initializer(

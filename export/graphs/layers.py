@@ -11,17 +11,17 @@ import ml_dtypes
 import numpy as np
 import torch
 
-from deixis.calib.quant.quantize import fp8_scale, int8_scale
+from deixis.calib.quant.activations import input_scale
+from deixis.calib.quant.quantize import tensor_scale
 from deixis.calib.quant.smoother import readers
 from deixis.export.graphs.builder import Graph
 from deixis.export.job import Job
-from deixis.export.layer_plan import FloatType, LayerPlan
+from deixis.export.layer_plan import FloatType
 from deixis.models.families.architecture import Gelu
 from deixis.models.source import Source
 from deixis.runtime.bundle.files import Flavour
+from deixis.runtime.bundle.rotation import hadamard, mix_blocks
 from deixis.runtime.types import Floats
-
-_FP8_HEADROOM = 4
 
 
 class Norm(NamedTuple):
@@ -54,6 +54,10 @@ class Layers:
         return self.job.source
 
     @classmethod
+    def saved_as(cls) -> Flavour:
+        return cls.flavour
+
+    @classmethod
     def compute_type(cls, job: Job, name: str) -> FloatType:
         """What a linear layer multiplies in."""
         return job.plan[name].compute
@@ -71,10 +75,12 @@ class Layers:
     def product(self, name: str, value: str) -> str:
         """A linear layer without its bias, in the type that it computes in."""
         plan, graph = self.job.plan[name], self.graph
-        value = graph.cast(self._smooth(name, value), self.compute_type(self.job, name))
-        if plan.weights in ("fp8", "w8a8"):
-            peaks = self.job.ranges[name].inputs / (self.job.smoothing(name) if plan.smooth else 1)
-            value = self._round_inputs(plan, value, peaks.max())
+        kind = self.compute_type(self.job, name)
+        if plan.mix > 1:
+            value = self._mix(name, graph.cast(value, kind))
+        value = graph.cast(self._smooth(name, value), kind)
+        if plan.scheme.rounds_inputs:
+            value = self._round_inputs(name, value)
         return self._multiply(name, value)
 
     def bias(self, name: str) -> str:
@@ -140,11 +146,19 @@ class Layers:
     def _normed(self, norm: Norm, result: str) -> str:
         return self._smoothed.setdefault(result, result) if self._folds(norm) else result
 
+    def _mix(self, name: str, value: str) -> str:
+        graph, block, kind = self.graph, self.job.plan[name].mix, self.graph.type_of(value)
+        matrix = graph.weight(f"hadamard.{block}.{kind}", hadamard(block).astype(kind))
+        mixed = graph.op("MatMul", graph.reshape(value, -1, block), matrix)
+        return graph.reshape_as(mixed, value)
+
     def _smooth(self, name: str, value: str) -> str:
         if not self.job.plan[name].smooth:
             return value
         if value not in self._smoothed:
-            factors = self.graph.weight(f"{name}.smoothing", 1 / self.job.smoothing(name))
+            factors = self.graph.weight(
+                f"{name}.smoothing", 1 / self.job.smoothing(name, self.job.plan[name].mix)
+            )
             factors = self.graph.cast(factors, self.graph.type_of(value))
             self._smoothed[value] = self.graph.op("Mul", value, factors)
         return self._smoothed[value]
@@ -179,9 +193,13 @@ class Layers:
             matrix = self.source.tensor(values).T
             if (scale := self.source.layer_scale(name)).size > 1:
                 matrix *= scale
+            if plan.mix > 1:
+                matrix = mix_blocks(matrix.T, plan.mix).T
             if plan.smooth:
-                matrix *= self.job.smoothing(name)[:, None]
-            for each, array in zip((values, scales), self._rounded(name, matrix), strict=False):
+                matrix *= self.job.smoothing(name, plan.mix)[:, None]
+            for each, array in zip(
+                (values, scales, f"{name}.unit"), self._rounded(name, matrix), strict=False
+            ):
                 graph.weights.add(each, array)
         return graph.stored(values), graph.stored(scales) if plan.quantized else ""
 
@@ -193,13 +211,20 @@ class Layers:
         rounded = self.job.rounded(name, matrix)
         if plan.packed:
             return rounded.packed(plan.scheme.bits)
+        if plan.weights == "nvfp4":  # Outputs × inputs, as TensorRT's kernels read it.
+            unit = np.array(tensor_scale(rounded.scales.max()), np.float32)
+            steps = (rounded.scales.T / unit).astype(ml_dtypes.float8_e4m3fn)
+            return rounded.values.T.view(ml_dtypes.float4_e2m1fn), steps, unit
         kind = {"int4": ml_dtypes.int4, "fp8": ml_dtypes.float8_e4m3fn}.get(plan.weights, np.int8)
         return rounded.values.view(kind), rounded.scales if plan.block else rounded.scales[0]
 
-    def _round_inputs(self, plan: LayerPlan, value: str, peak: Floats) -> str:
-        """fp8 keeps its relative precision over a wide range, so headroom costs it next to nothing."""
-        graph, fp8 = self.graph, plan.weights == "fp8"
-        step = fp8_scale(_FP8_HEADROOM * peak, plan.compute) if fp8 else int8_scale(peak, plan.compute)
-        scale = graph.constant(step, plan.compute)
-        zero = graph.constant(0, ml_dtypes.float8_e4m3fn if fp8 else np.int8)
+    def _input_scale(self, name: str) -> str:
+        scheme = self.job.plan[name].scheme
+        return self.graph.constant(
+            input_scale(self.job.smoothing.peak(name, scheme), scheme), scheme.scale_type
+        )
+
+    def _round_inputs(self, name: str, value: str) -> str:
+        graph, scale = self.graph, self._input_scale(name)
+        zero = graph.constant(0, ml_dtypes.float8_e4m3fn if self.job.plan[name].scheme.floating else np.int8)
         return graph.op("DequantizeLinear", graph.op("QuantizeLinear", value, scale, zero), scale, zero)

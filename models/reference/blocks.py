@@ -4,6 +4,7 @@ from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
 
+import torch
 from accelerate import init_empty_weights
 from torch import Tensor, nn
 
@@ -23,8 +24,8 @@ class Places:
 class Blocks:
     """Loads the blocks of a model's decoder on demand, as transformers' own modules."""
 
-    def __init__(self, source: Source) -> None:
-        self._source = source
+    def __init__(self, source: Source, device: torch.device) -> None:
+        self._source, self.device = source, device
         with init_empty_weights(include_buffers=False):
             self._skeleton = source.architecture.build()
 
@@ -40,11 +41,15 @@ class Blocks:
         module = self._load(path := _parent(paths[f"decoder.{number}.norm1"]))
         names = [name for name in architecture.linears if name.startswith(f"decoder.{number}.")]
         linears = {name: module.get_submodule(paths[name].removeprefix(f"{path}.")) for name in names}
-        return Block(module, linears, self._skeleton.get_submodule(_parent(paths["decoder.norm"])).rotary_emb)
+        rotary = self._skeleton.get_submodule(_parent(paths["decoder.norm"])).rotary_emb
+        return Block(module, linears, rotary.to(self.device))
 
     def _load(self, path: str) -> nn.Module:
         module, source = deepcopy(self._skeleton.get_submodule(path)), self._source
-        state = {name: source.merged(f"{path}.{name}", source.loras) for name in module.state_dict()}
+        state = {
+            name: source.merged(f"{path}.{name}", source.loras).to(self.device)
+            for name in module.state_dict()
+        }
         module.load_state_dict(state, assign=True)
         return module.eval().requires_grad_(False)
 
@@ -58,10 +63,6 @@ class Block:
         self.seen: Seen = {}
         for name, linear in linears.items():
             linear.register_forward_hook(partial(_record, self.seen, name))
-
-    def matrix(self, name: str) -> Tensor:
-        """A linear layer's weights, as inputs × outputs."""
-        return self.linears[name].get_parameter("weight").T
 
     def logits(self, hidden: Tensor) -> Tensor:
         """For the head, which takes any rows alone."""

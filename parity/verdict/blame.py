@@ -10,6 +10,7 @@ from deixis.calib.datasets.items import QuestionSet
 from deixis.errors import MismatchError
 from deixis.parity.scoring.reference_file import ReferenceFile, Trace
 from deixis.parity.scoring.replies import Evaluator, Reply
+from deixis.runtime.bundle.rotation import Rotation
 from deixis.runtime.hands.gate import Gate
 from deixis.runtime.inputs.sampled_clip import SampledClip
 from deixis.runtime.scores import kl
@@ -56,17 +57,19 @@ def find_blame(
     evaluator: Evaluator,
     questions: QuestionSet,
     reference: ReferenceFile,
+    rotation: Rotation | None,
     prompts_differ: bool,
     others: Mapping[str, float],
 ) -> Blame:
-    """`others` has the KL of parts that were measured elsewhere."""
+    """`others` has the KL of parts that were measured elsewhere. `rotation` is the bundle's."""
+    turn = rotation.apply if rotation else np.asarray
     model, items = evaluator.answerer, {item.id: item for item in questions.items}
     replies = {reply.id: reply for reply in reference.header.replies}
     found: dict[str, list[float]] = {"vision encoder": [], "keypoint adapter": [], "decoder": []}
     for number, trace in enumerate(reference.header.traces):
         parts = ("visual", "hands", "joints", "logits")
         *tokens, joints, (logits,) = (list(reference.arrays[f"{name}.{number}"]) for name in parts)
-        visual, hands = (list(map(model.runner.place, rows)) for rows in tokens)
+        visual, hands = ([model.runner.place(turn(rows)) for rows in each] for each in tokens)
         sampled, ids = (
             _only(evaluator.view([items[trace.id]], replies)[0], trace.samples),
             np.array(trace.ids),

@@ -94,10 +94,8 @@ class Bundle:
     def decoder_graphs(self, flavour: Flavour) -> dict[str, range]:
         """In order, each with its layers. They are the portable ones, if there are none of that flavour."""
         layers = self.manifest.shape.layers
-        if (name := graph_name(DECODER, flavour)) != DECODER and name in self.manifest.files:
-            return {name: range(layers)}
         ends = pairwise(accumulate(self.manifest.decoder_parts or [layers], initial=0))
-        return {part_name(number): range(*each) for number, each in enumerate(ends)}
+        return {self.graph(part_name(number), flavour): range(*each) for number, each in enumerate(ends)}
 
     def prompter(self) -> Prompter:
         tokenizer = self.path(TOKENIZER).read_text(encoding="utf-8")

@@ -9,6 +9,7 @@ from pydantic import Field, PositiveInt, StringConstraints, ValidationError
 
 from deixis.devices.memory import Batching, batching
 from deixis.errors import InputError, explain
+from deixis.runtime.bundle.rotation import Rotation
 from deixis.runtime.hands.hand import Convention
 from deixis.runtime.inputs.layout import PromptLayout
 from deixis.runtime.inputs.pixels import PixelRule
@@ -22,7 +23,7 @@ CPU_CHUNK = 256
 """The most tokens in one step of prefill on a CPU."""
 
 Backend = Literal["onnx", "trt", "gguf"]
-Precision = Literal["fp32", "fp16", "int8", "int4", "fp8", "w8a8"]
+Precision = Literal["fp32", "fp16", "int8", "int4", "fp8", "w8a8", "nvfp4"]
 Stage = Literal["frames", "pixels", "prompt", "hand tokens"]
 """The steps that make a model's input."""
 FileName = Annotated[str, StringConstraints(pattern=r"^[a-z0-9][a-z0-9_.-]*$")]
@@ -149,6 +150,8 @@ class Manifest(Settings):
     """The blocks whose attention is in fp32 on a GPU, because fp16 would change its result."""
     matched: tuple[Stage, ...] = ()
     """The steps that `deixis match` found equal to those of the model's own code."""
+    rotation: Rotation | None = None
+    """If set, visual and hand tokens are the full-precision model's with this applied."""
     bits_per_weight: dict[str, float] = Field(default_factory=dict)
     """Of the vision encoder's and the decoder's linear layers. It is recorded from format 4 on."""
 

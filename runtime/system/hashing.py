@@ -2,10 +2,47 @@
 
 import hashlib
 import json
+import time
+from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
+
+_SECOND = 10**9
+
+
+class Stamp(NamedTuple):
+    """What a file system tells of a file. No program can write to the file and set `changed` back."""
+
+    device: int
+    inode: int
+    size: int
+    modified: int
+    changed: int
+
+    @property
+    def settled(self) -> bool:
+        """Whether a write from now on would get another time. Some disks keep only every other second."""
+        latest = max(self.modified, self.changed)
+        return time.time_ns() - latest > (3 * _SECOND if latest % _SECOND == 0 else _SECOND // 20)
+
+
+def stamp_of(path: Path) -> Stamp:
+    found = path.stat()
+    return Stamp(found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
 
 
 def sha256(path: Path) -> str:
+    """A process reads a file only once, unless that has changed."""
+    stamp = stamp_of(path)
+    return _remembered(path.absolute(), stamp) if stamp.settled and path.is_file() else _read(path)
+
+
+@lru_cache(maxsize=1 << 17)
+def _remembered(path: Path, stamp: Stamp) -> str:
+    return _read(path)
+
+
+def _read(path: Path) -> str:
     state = hashlib.sha256()
     with path.open("rb") as file:
         while block := file.read(1 << 20):

@@ -43,7 +43,8 @@ def profile(tmp_path, **fields):
     [
         ("rtx-5090-laptop", "fp16"),
         ("rtx-4090-laptop", "int8"),
-        ("jetson-thor", "fp16"),
+        ("jetson-thor", "w8a8"),
+        ("jetson-orin-nx", "w8a8"),
         ("rtx-3060-laptop", None),
     ],
 )
@@ -107,7 +108,7 @@ def test_internvl3_8b_fits_with_a_second_cache_and_its_build(tmp_path, device):
 
 
 def test_a_model_that_fits_only_with_one_cache_is_told_so(deixis, large, tmp_path):
-    alone = plan(large, "rtx-4060-laptop", precision="int4", one_cache=True)
+    alone = plan(large, "rtx-4060-laptop", one_cache=True)
     device = profile(tmp_path, sm=89, memory_gb=alone.memory_gb + 0.1, reserved_gb=0.7)
     status, _, err = deixis("plan", large, "--device", device, "--backend", "trt")
     assert status == 1 and "--one-cache" in err
@@ -136,14 +137,18 @@ def test_the_command(deixis, large, checkpoint, tmp_path, monkeypatch):
     assert status == 0 and "Estimated" in out and "peak while the device builds" in out
 
     monkeypatch.chdir(tmp_path)
-    assert deixis(*shlex.split(out.splitlines()[-1])[2:], "--hands", "none")[0] == 0
+    *words, precision, calib, _, option, folder = shlex.split(out.splitlines()[-1])[2:]
+    assert (precision, calib) == ("w8a8", "--calib")
+    assert deixis(*words[:-1], option, folder, "--hands", "none")[0] == 0
     bundle = open_bundle("bundle")
+    assert bundle.manifest.precision == "fp16"  # With no videos, it takes the best that needs none.
     longest = bundle.prompter().build(Question("word " * 200), [Slot(3599, True)] * 8, 3600)
     assert bundle.manifest.sampling.frames == 8 and len(longest) + 128 < bundle.manifest.shape.context < 2048
 
 
 def test_speed_is_estimated_and_says_what_limits_it(deixis, large):
-    found = json.loads(deixis("plan", large, "--device", "jetson-agx-orin", "--json")[1])["estimate"]
+    words = "plan", large, "--device", "jetson-agx-orin", "--precision", "fp16", "--json"
+    found = json.loads(deixis(*words)[1])["estimate"]
     assert 0.7 * 7.4 < found["cold_seconds"] < 1.6 * 7.4  # 149 TFLOP, at the 20 TFLOPS that Edge-LLM reaches.
     assert 0.5 * 14.5 < found["tokens_per_second"] < 14.5  # 14.1 GB a token, at 204.8 GB/s.
     assert found["question_seconds"] > 0.99 / found["tokens_per_second"] and found["frames_per_second"] > 1
@@ -173,11 +178,8 @@ def test_every_backend_is_tried_and_one_recommended(deixis, large, tmp_path):
     assert {each.backend for each in named.options} == {"gguf"} and named.reason is None
     assert plan(large, "rtx-4090-laptop", precision="Q5_K_M").backend == "gguf"
 
-    needs = {
-        each.backend: each.memory_gb
-        for each in plan(large, "jetson-orin-nx").options
-        if each.precision == "int4"
-    }
+    options = plan(large, "jetson-orin-nx", precision="int4").options
+    needs = {each.backend: each.memory_gb for each in options if each.precision == "int4"}
     small = plan(
         large,
         profile(
@@ -186,6 +188,7 @@ def test_every_backend_is_tried_and_one_recommended(deixis, large, tmp_path):
             memory_gb=needs["gguf"] + 0.01,
             reserved_gb=read_device("jetson-orin-nx").reserved_gb,
         ),
+        precision="int4",
     )
     assert (
         small.backend == "gguf"

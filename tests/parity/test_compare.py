@@ -9,6 +9,7 @@ from deixis.export.pipeline import export
 from deixis.parity import compare as library
 from deixis.parity import gate
 from deixis.parity.verdict.ranking import Row, rank
+from support.clips import numbered
 
 
 @pytest.fixture(scope="module")
@@ -53,6 +54,22 @@ def test_it_agrees_with_parity_and_resumes_with_one_reference(
         and "deixis compare few.jsonl" in page
         and str(tmp_path.parents[1]) not in page
     )
+
+
+def test_no_timing_is_resumed_from_a_clip_that_has_been_replaced(sound, coarse, few, tmp_path, monkeypatch):
+    timed, figures = [], {"cold_seconds": 1, "question_seconds": 1, "peak_memory_gb": 1}
+
+    def killed_at_the_second(bundle, *_):
+        timed.append(bundle.folder)
+        if bundle.folder == coarse:
+            raise InputError("Killed.")
+        return figures
+
+    monkeypatch.setattr(library, "_timed", killed_at_the_second)
+    for frames in (40, 41):
+        with pytest.raises(InputError, match="Killed"):
+            library.compare(few, [sound, coarse], video=numbered(tmp_path / "clip.mp4", frames))
+    assert timed == [sound, coarse] * 2
 
 
 def test_bundles_of_other_weights_are_refused_before_any_work(deixis, sound, bundle, few):

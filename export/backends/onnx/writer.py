@@ -65,7 +65,7 @@ def write_graphs(
     weights = WeightFile(folder / f"{name}.data")
     for layers in flavours:
         build(layers(graph := Graph(weights, layers.opset), job))
-        graph.save(folder / graph_name(name, layers.flavour))
+        graph.save(folder / graph_name(name, layers.saved_as()))
     return weights.stored_bits(job.plan)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from deixis.calib.recipe import STATIC_VISION, Recipe
@@ -17,7 +18,7 @@ from deixis.export.self_check import Checker
 from deixis.models.families.architecture import Network
 from deixis.runtime.backends.tensorrt.library import RTX, open_library
 from deixis.runtime.bundle.files import Bundle
-from deixis.runtime.bundle.manifest import EngineOrigin, Manifest
+from deixis.runtime.bundle.manifest import EngineOrigin, Manifest, Precision
 from deixis.runtime.system.heap import trim_heap
 from deixis.runtime.types import Progress
 
@@ -50,12 +51,17 @@ class TensorRtExport(ExportBackend):
     def precisions(self) -> tuple[str, ...]:
         return gpu_precisions(self.sm)
 
+    @property
+    def defaults(self) -> list[Precision]:
+        """A Jetson widens int8 weights, so there only 8-bit arithmetic saves either time or memory."""
+        return super().defaults if self.device.compiles_ahead else ["w8a8", "fp16", "int4"]
+
     def calibrated(self, recipe: Recipe) -> Recipe:
         """With measured ranges, TensorRT can do the vision encoder's arithmetic in int8."""
         return replace(recipe, rules=STATIC_VISION + recipe.rules)
 
     def plan_layer(self, network: Network) -> PlanLayer:
-        return writer.plan_layer
+        return partial(writer.plan_layer, network)
 
     def loaded_bits(self, layer: LayerPlan) -> float:
         return writer.loaded_bits(layer, self.device)
@@ -83,8 +89,8 @@ class TensorRtExport(ExportBackend):
 
     def compile(self, bundle: Bundle, progress: Progress) -> dict[str, EngineOrigin]:
         """An RTX GPU's engines are built now. Any other GPU builds its own from the graphs."""
-        for graph in bundle.folder.glob("*.onnx"):
-            writer.check_graph(graph)
+        for graph in writer.engine_graphs(bundle):
+            writer.check_graph(bundle.path(graph))
         if not self.device.compiles_ahead:
             return {}
         trim_heap()  # The builder needs the memory that the self-check has freed.
@@ -94,6 +100,9 @@ class TensorRtExport(ExportBackend):
         compiled = "nothing yet. The graphs keep to the operators of TensorRT 10.3"
         guide = "docs/jetpack-6.md or docs/jetpack-7.md"
         first_use = "builds the engines, which takes minutes, and checks them"
+        checked = "the graphs, in ONNX Runtime, as above"
+        if "nvfp4" in manifest.layers.values():
+            compiled, checked = "nothing yet", "a simulation of NVFP4 on the same weights, in ONNX Runtime"
         if origin := next(iter(manifest.engines.values()), None):
             compiled = (
                 f"{', '.join(manifest.engines)}, for {origin.gpu} with {origin.library} {origin.version}"
@@ -101,7 +110,7 @@ class TensorRtExport(ExportBackend):
             guide, first_use = "docs/laptops.md", "checks the engines"
         return [
             f"Compiled: {compiled}.",
-            "Checked in another runtime: the graphs, in ONNX Runtime, as above.",
+            f"Checked in another runtime: {checked}.",
             "Run on the target: nothing yet.",
             "",
             f"Copy the bundle to the {manifest.device}, and install deixis there as in {guide}.",

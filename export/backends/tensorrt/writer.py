@@ -9,13 +9,15 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
+from deixis.calib.quant.mixing import mixing_block
 from deixis.devices.memory import engine_bytes, split_layers
 from deixis.devices.profile import Device
-from deixis.errors import CheckError
+from deixis.errors import CheckError, InputError
 from deixis.export.activations import ActivationModel
 from deixis.export.backends.onnx.writer import summary, write_encoders, write_graphs
 from deixis.export.graphs.decoder import build_decoder_part, build_head
 from deixis.export.graphs.layers import Layers
+from deixis.export.graphs.nvfp4 import QUANTIZE, Nvfp4Layers, SimulatedNvfp4Layers
 from deixis.export.job import Job, Written
 from deixis.export.layer_plan import FloatType, LayerPlan
 from deixis.models.families.architecture import Network
@@ -26,7 +28,7 @@ from deixis.runtime.bundle.files import HEAD, Bundle, part_name
 from deixis.runtime.bundle.manifest import EngineOrigin, Precision
 from deixis.runtime.types import Progress
 
-_INT4_BLOCK = 64
+_INT4_BLOCK, _NVFP4_BLOCK = 64, 16
 _WIDENED_INT8 = (
     "The TensorRT of {device} is expected to widen int8 weights to 16 bits, so the layers in int8 save "
     "memory only on disk. The plan counts them so."
@@ -50,26 +52,35 @@ _OPERATORS = {
 }
 
 
-def plan_layer(name: str, precision: Precision, inputs: int, fits_half: bool) -> LayerPlan:
+def plan_layer(network: Network, name: str, precision: Precision, inputs: int, fits_half: bool) -> LayerPlan:
     """int8 and int4 weights are widened for fp16 arithmetic. TensorRT 10.3 has blocks for int4 only."""
     compute: FloatType = np.float16 if fits_half and precision != "fp32" else np.float32
     if precision in ("fp32", "fp16"):
         return LayerPlan("fp16" if compute is np.float16 else "fp32", compute)
     if precision == "int4" and inputs % _INT4_BLOCK == 0:
         return LayerPlan("int4", compute, block=_INT4_BLOCK)
-    return LayerPlan("int8" if precision == "int4" else precision, compute, smooth=precision == "w8a8")
+    if precision == "nvfp4" and (not name.startswith("decoder.") or name == "decoder.head"):
+        raise InputError(f"nvfp4 is for the decoder's blocks. Give {name} another precision in the recipe.")
+    if precision == "nvfp4" and inputs % (2 * _NVFP4_BLOCK) == 0:
+        return LayerPlan("nvfp4", compute, block=_NVFP4_BLOCK)
+    if precision == "w8a8":
+        return LayerPlan("w8a8", compute, smooth=True, mix=mixing_block(name, *network.matrix(name)))
+    return LayerPlan("fp8" if precision == "fp8" else "int8", compute)
 
 
 def write_trt(folder: Path, job: Job, device: Device, activations: ActivationModel) -> Written:
     """The head has a graph of its own, and a large decoder has several, so that each build is small."""
     architecture = job.source.architecture
+    fp4 = any(layer.weights == "nvfp4" for layer in job.plan.values())
     vision_bits = write_encoders(folder, job, [Layers])
     bits = {name: loaded_bits(layer, device) for name, layer in job.plan.items()}
     parts, decoder_bits = decoder_parts(architecture, bits, device), 0
     for number, layers in enumerate(parts):
         job.progress("Writing the decoder", number, len(parts))
         build = partial(build_decoder_part, numbers=layers)
-        decoder_bits += write_graphs(folder, job, part_name(number), build, [Layers])
+        decoder_bits += write_graphs(
+            folder, job, part_name(number), build, [Nvfp4Layers, SimulatedNvfp4Layers] if fp4 else [Layers]
+        )
     decoder_bits += write_graphs(folder, job, HEAD, build_head, [Layers])
     written = summary(job, Layers, activations, vision_bits, decoder_bits)
     chunk, batch = written.shape.batching(device.memory_gb)  # An engine's largest shapes are fixed.
@@ -96,9 +107,16 @@ def decoder_parts(network: Network, bits: Mapping[str, float], device: Device) -
 
 
 def check_graph(path: Path) -> None:
-    """Raises unless the graph keeps to TensorRT 10.3's operators and its rules for quantized tensors."""
-    for node in ir.load(path).graph:
+    """Raises unless the graph keeps to TensorRT 10.3's operators and its rules for quantized tensors.
+
+    NVFP4 is the exception, since no GPU that has it runs so old a TensorRT.
+    """
+    graph = ir.load(path).graph
+    fp4 = any(node.op_type == QUANTIZE for node in graph)
+    for node in graph:
         fault = None
+        if fp4 and node.op_type in (QUANTIZE, "DequantizeLinear"):
+            continue
         if node.domain or node.op_type not in _OPERATORS:
             fault = "is not on its list of operators"
         elif node.op_type.endswith("uantizeLinear"):
@@ -113,8 +131,15 @@ def check_graph(path: Path) -> None:
             )
 
 
+def engine_graphs(bundle: Bundle) -> list[str]:
+    """All but those that simulate NVFP4 on a CPU."""
+    return [
+        name for name in bundle.manifest.files if name.endswith(".onnx") and not name.endswith(".cpu.onnx")
+    ]
+
+
 def write_engines(bundle: Bundle, library: Library, sm: int, progress: Progress) -> dict[str, EngineOrigin]:
-    graphs = [name for name in bundle.manifest.files if name.endswith(".onnx")]
+    graphs = engine_graphs(bundle)
     origins: dict[str, EngineOrigin] = {}
     for graph in graphs:
         progress(f"Compiling {engine_name(graph)}", len(origins), len(graphs))

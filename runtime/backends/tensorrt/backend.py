@@ -1,6 +1,7 @@
 """Open a TensorRT bundle."""
 
 from deixis.devices.gpu import Driver, NoGpuError, find_gpu
+from deixis.errors import InputError
 from deixis.runtime.backends.backend import Provider
 from deixis.runtime.backends.onnx.backend import OnnxBackend
 from deixis.runtime.backends.runner import Runner
@@ -19,6 +20,8 @@ class TensorRtBackend(OnnxBackend):
     def open(self, bundle: Bundle, provider: Provider, threads: int | None, progress: Progress) -> Runner:
         if provider in ("auto", "tensorrt"):
             return TensorRtRunner(bundle, progress)
+        if provider == "cuda" and "nvfp4" in bundle.manifest.layers.values():
+            raise InputError("ONNX Runtime has no NVFP4. Leave out --provider, or pass cpu to simulate it.")
         return super().open(bundle, provider, threads, progress)
 
     def nearest_provider(self, sm: int | None) -> Provider:

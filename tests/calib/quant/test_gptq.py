@@ -13,12 +13,14 @@ SCHEMES = [
     QuantizationScheme(4, 32),
     QuantizationScheme(8, 32),
     QuantizationScheme(8, None, np.float32),
-    QuantizationScheme(8, fp8=True),
+    QuantizationScheme(8, floating=True),
+    QuantizationScheme(4, 16, np.float32, floating=True),
 ]
 
 
 def restored(rounded, scheme):
-    values = rounded.values.view(ml_dtypes.float8_e4m3fn if scheme.fp8 else np.int8).astype(np.float32)
+    floats = ml_dtypes.float4_e2m1fn if scheme.nvfp4 else ml_dtypes.float8_e4m3fn
+    values = rounded.values.view(floats if scheme.floating else np.int8).astype(np.float32)
     return values * rounded.scales.astype(np.float32).repeat(len(values) // len(rounded.scales), 0)
 
 
@@ -39,7 +41,7 @@ def test_it_beats_plain_rounding_and_reports_its_true_error(seed, scheme):
     )
     assert ours.sum() < plain.sum() / 2 and reported == pytest.approx(ours, rel=0.01)
     assert (rounded.scales > 0).all() and (
-        scheme.bits > 4 or -8 <= rounded.values.min() <= rounded.values.max() < 8
+        scheme.bits > 4 or scheme.floating or -8 <= rounded.values.min() <= rounded.values.max() < 8
     )
 
 

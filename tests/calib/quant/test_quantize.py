@@ -2,7 +2,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from deixis.calib.quant.quantize import fp8_scale, int8_scale, quantize, smoothing
+from deixis.calib.quant.activations import input_scale
+from deixis.calib.quant.quantize import QuantizationScheme, quantize, smoothing
 
 
 @given(
@@ -29,5 +30,7 @@ def test_smoothing_tames_a_loud_channel_and_survives_a_dead_one():
 
 @given(st.floats(1e-3, 1e4))
 def test_an_activations_scale_takes_its_peak_to_the_top_of_the_range_and_no_further(peak):
-    for scale, top in ((int8_scale, 127), (fp8_scale, 448)):
-        assert 0.99 * top < peak / float(scale(np.array(peak), np.float32)) <= top
+    """A float has a headroom of 4."""
+    for floating, top in ((False, 127), (True, 448 / 4)):
+        scale = input_scale(np.array(peak), QuantizationScheme(8, None, np.float32, floating=floating))
+        assert 0.99 * top < peak / float(scale) <= top

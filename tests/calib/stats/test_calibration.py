@@ -1,5 +1,7 @@
 import json
+import math
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -7,7 +9,7 @@ import torch
 
 from deixis.calib.datasets.calibration_set import read_calibration_set, split
 from deixis.calib.datasets.questions import read_questions
-from deixis.calib.recipe import ranked_recipe
+from deixis.calib.recipe import RECIPES, ranked_recipe
 from deixis.calib.stats.prompts import pack
 from deixis.calib.synth import synthesize
 from deixis.errors import InputError
@@ -20,10 +22,14 @@ from deixis.runtime.inputs.prompt import HAND, Question
 from deixis.runtime.inputs.sampled_clip import sample_clip
 from deixis.runtime.media.opening import open_clip
 from deixis.runtime.model import load
+from deixis.runtime.system import hashing
 from deixis.runtime.system.cache import cache_folder
 from support.clips import numbered, write_lines
 from support.compare import EVERYDAY, EveryThirdMissing, compare
+from support.stand_in_torch_gpu import StandInTorchGpu
 from support.tiny import edit_tensors
+
+CPU = torch.device("cpu")
 
 
 @pytest.fixture(scope="module")
@@ -63,14 +69,14 @@ def test_the_blocks_on_a_pack_give_transformers_logits(cases, checkpoint, adapte
     assert (packed.kinds == HAND).sum() == len(model.joints(sampled, Gate(0.5))) > 0
     hidden, layers = torch.from_numpy(packed.rows), source.architecture.decoder.layers
     for number in range(layers):
-        hidden = Blocks(source)[number].run(hidden, packed.places)
+        hidden = Blocks(source, CPU)[number].run(hidden, packed.places(CPU))
     expected = np.stack([model.logits(sampled, question, Gate(0.5)) for question in asked])
-    assert np.abs(Blocks(source)[layers].logits(hidden[packed.answers]).numpy() - expected).max() < 1e-3
+    assert np.abs(Blocks(source, CPU)[layers].logits(hidden[packed.answers]).numpy() - expected).max() < 1e-3
 
 
 def test_calibrated_int4_keeps_its_size_and_beats_rounding_to_nearest(make, int4, oracle, clip, tmp_path):
     manifest = int4.bundle.manifest
-    assert int4.bits_per_weight["decoder"] <= 5.5 and {"int4", "int8"} == set(manifest.layers.values())
+    assert int4.bits_per_weight["decoder"] <= 4.6 and {"int4", "int8"} == set(manifest.layers.values())
     assert all(("GPTQ" in scheme) == name.startswith("decoder.") for name, scheme in manifest.recipe.items())
     assert len(manifest.calibration.videos) == 4 and min(manifest.calibration.positions.values()) > 0
     rules = (f'"{name}" = "{precision}"' for name, precision in manifest.layers.items())
@@ -100,7 +106,7 @@ def test_a_type_that_calibration_cannot_help_is_refused(make):
 def test_calibrated_int4_is_the_ranked_recipe_in_gguf_too(make):
     made = make(backend="gguf", precision="int4")
     schemes = {scheme for name, scheme in made.bundle.manifest.recipe.items() if name.startswith("decoder.")}
-    assert schemes == {"Q4_0, GPTQ", "Q8_0, GPTQ"} and made.bits_per_weight["decoder"] <= 5.5
+    assert schemes == {"Q4_0, GPTQ", "Q8_0, GPTQ"} and made.bits_per_weight["decoder"] <= 4.6
 
 
 def test_the_budget_counts_a_scale_for_each_channel(make):
@@ -112,15 +118,76 @@ def test_the_budget_counts_a_scale_for_each_channel(make):
 def test_static_int8_compiles_and_needs_calibration(make, oracle, clip):
     pytest.importorskip("tensorrt_rtx", reason="TensorRT for RTX has no build for this platform")
     static = make(device="rtx-4060-laptop", precision="w8a8")
-    layers = static.bundle.manifest.layers
-    assert (layers["vision.0.fc1"], layers["decoder.0.up"], layers["vision.0.fc2"]) == (
-        "w8a8",
-        "w8a8",
-        "int8",
+    recipe = static.bundle.manifest.recipe
+    assert all("static int8 activations" in recipe[name] for name in ("vision.0.fc1", "decoder.0.up"))
+    assert all(
+        "static int8 activations, per channel, Hadamard" in recipe[n]
+        for n in ("vision.0.fc2", "decoder.0.down")
     )
     assert "decoder.engine" in static.bundle.manifest.engines and distance(static, oracle, clip) < 0.01
     with pytest.raises(InputError, match="Pass them as --calib"):
         make(None, device="rtx-4060-laptop", precision="w8a8")
+
+
+def test_nvfp4_compiles_and_its_simulation_has_the_same_weights(make, oracle, clip):
+    pytest.importorskip("tensorrt_rtx", reason="TensorRT for RTX has no build for this platform")
+    made = make(device="rtx-5070-laptop", precision="nvfp4")
+    engines = made.bundle.manifest.engines
+    assert made.bundle.manifest.layers["decoder.0.up"] == "nvfp4" and "decoder.cpu.engine" not in engines
+    assert b"__myl_Dyna" in made.bundle.path("decoder.engine").read_bytes()  # It rounds inputs as it runs.
+    assert "a simulation of NVFP4" in made.remaining_steps[1] and distance(made, oracle, clip) < 0.1
+    with pytest.raises(InputError, match="no precision 'nvfp4'"):
+        make(device="rtx-4060-laptop", precision="nvfp4")
+
+
+def test_the_layer_that_loses_most_by_rounded_inputs_is_exempt(checkpoint, copy, questions, tmp_path):
+    def plant(tensors):
+        """One input of the first `down` is huge, and means nothing."""
+        mlp = "model.text_model.layers.0.mlp"
+        tensors[f"{mlp}.up_proj.weight"][0] *= 300
+        tensors[f"{mlp}.down_proj.weight"][:, 0] = 0
+
+    edit_tensors((model := copy(checkpoint)) / "model.safetensors", plant)
+    size = np.prod(Source(model).architecture.matrix("decoder.0.down"))
+    share = 1.01 * size / sum(np.prod(Source(model).architecture.matrix(n)) for n in decoder_blocks(model))
+    recipe = replace(RECIPES["w8a8"], exempt_share=share)
+    made = export(
+        model, tmp_path / "b", device="jetson-agx-orin", recipe=recipe, calib=questions, hands="none"
+    )
+    layers = made.bundle.manifest.layers
+    assert [name for name in decoder_blocks(model) if layers[name] == "int8"] == ["decoder.0.down"]
+
+
+def decoder_blocks(model):
+    return [name for name in Source(model).architecture.linears if name.startswith("decoder.")][:-1]
+
+
+def test_each_video_is_hashed_once(make, questions, tmp_path, monkeypatch):
+    copied, read, reads = (
+        shutil.copytree(questions.parent, tmp_path / "set") / questions.name,
+        hashing._read,
+        [],
+    )
+    monkeypatch.setattr(hashing, "_read", lambda path: reads.append(path) or read(path))
+    monkeypatch.setattr(hashing.Stamp, "settled", True)
+    make(copied, precision="int4")
+    videos = [path for path in reads if path.suffix == ".mp4"]
+    assert len(videos) == len(set(videos)) == 4
+
+
+@pytest.mark.parametrize("room", [math.inf, 20_000])
+def test_it_runs_on_a_gpu_and_the_cpu_takes_over_from_a_full_one(make, clip, room, tmp_path, monkeypatch):
+    monkeypatch.setattr("deixis.calib.stats.prompts._QUESTIONS", 2)
+    settings = {"calib": clip, "frames": 2, "device": "jetson-agx-orin"}
+    on_cpu = make(**settings)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "a stand-in")
+    with StandInTorchGpu(room) as gpu:
+        made = make(**settings)
+    assert made.bundle.manifest.files == on_cpu.bundle.manifest.files
+    assert any("finished on the CPU" in note for note in made.notes) == (room < math.inf)
+    assert room < math.inf or gpu.ran >= {"linalg_cholesky", "addmm_", "grad", "conv2d"}
 
 
 def test_a_layer_that_overflows_only_on_the_users_questions_is_widened(checkpoint, clip, copy, tmp_path):
