@@ -125,7 +125,7 @@ def logits_of(model: Answerer, groups: list[list[np.ndarray]]) -> np.ndarray:
 def narrow_share(network: Network, manifest: Manifest, tokens: int) -> float:
     """Of a whole clip of `tokens`. The patch embedding and the Hadamard matrices count against it."""
     spec, frames = network.vision, manifest.sampling.frames
-    rows = {"vision": frames * spec.grid**2, "projector": frames * spec.tokens, "decoder": tokens}
+    rows = {"vision": frames * spec.patches, "projector": frames * spec.tokens, "decoder": tokens}
     narrow, wide = 0, rows["vision"] * math.prod(network.matrix("vision.patch"))
     for name, precision in manifest.layers.items():
         count = 1 if name == "decoder.head" else rows[name.partition(".")[0]]

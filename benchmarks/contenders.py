@@ -197,7 +197,7 @@ def peers_input(folder: Path, video: str, frames: int, threads: int) -> dict[str
 
     write_llm(MODEL, [prompts := list(np.load(folder / "rows.npz").values())], folder / "llm")
     network, tokens = Source(MODEL).architecture, len(prompts[0])
-    vision, decoder, patches = network.vision, network.decoder, network.vision.grid**2
+    vision, decoder, patches = network.vision, network.decoder, network.vision.patches
     uses = {"vision": frames * patches, "projector": frames * vision.tokens, "decoder": tokens}
     layers = [name for name in network.linears if name != "decoder.head"]
     linear = sum(2 * math.prod(network.matrix(name)) * uses[name.split(".")[0]] for name in layers)

@@ -23,6 +23,10 @@ _SIZES = {
     "InternVL3-2B": (1536, 8960, 28, 12, 2),
     "InternVL3-8B": (3584, 18944, 28, 28, 4),
     "InternVL3-14B": (5120, 13824, 48, 40, 8),
+    "InternVL3.5-2B": (2048, 6144, 28, 16, 8),
+    "InternVL3.5-8B": (4096, 12288, 36, 32, 8),
+    "Qwen3-VL-2B": (2048, 6144, 28, 16, 8),
+    "Qwen3-VL-8B": (4096, 12288, 36, 32, 8),
     "OneVision-0.5B": (896, 4864, 24, 14, 2),
     "OneVision-7B": (3584, 18944, 28, 28, 4),
     "VLM4HOI": (4096, 11008, 32, 32, 32),
@@ -31,12 +35,26 @@ MODELS = list(_SIZES)
 
 
 def write_config(name: str, folder: Path, layers: int | None = None) -> Any:
-    """All that `deixis plan` reads. `layers` cuts both towers of an InternVL3 short."""
+    """All that `deixis plan` reads. `layers` cuts both towers of an InternVL or a Qwen3-VL short."""
     llm = dict(zip(_KEYS, _SIZES[name], strict=True))
     qwen = {"model_type": "qwen2", "max_position_embeddings": 32768, "rope_theta": 1e6, **llm}
-    if name.startswith("InternVL3"):
-        depth = {"num_hidden_layers": layers} if layers else {}
-        text, tower = {**qwen, "vocab_size": 151674, **depth}, {"attention_bias": True, **depth}
+    qwen3 = qwen | {"model_type": "qwen3", "head_dim": 128, "vocab_size": 151936}
+    depth = {"num_hidden_layers": layers} if layers else {}
+    if name.startswith("Qwen3-VL"):
+        small = name.endswith("2B")
+        tower = {"depth": 24, "hidden_size": 1024, "intermediate_size": 4096} if small else {}
+        tower["deepstack_visual_indexes"] = [5, 11, 17] if small else [8, 16, 24]
+        tower |= {"depth": layers, "deepstack_visual_indexes": [*range(layers - 1)][:3]} if layers else {}
+        text = (
+            qwen3
+            | depth
+            | {"model_type": "qwen3_vl_text", "max_position_embeddings": 262144, "rope_theta": 5e6}
+        )
+        tower["out_hidden_size"] = llm["hidden_size"]
+        config = hf.Qwen3VLConfig(text_config=text, vision_config=tower, tie_word_embeddings=small)
+    elif name.startswith("InternVL3"):
+        text = qwen3 if name.startswith("InternVL3.5") else qwen | {"vocab_size": 151674}
+        text, tower = text | depth, {"attention_bias": True, **depth}
         config = hf.InternVLConfig(text_config=text, vision_config=tower, tie_word_embeddings=False)
     elif name.startswith("OneVision"):
         config = hf.LlavaOnevisionConfig(text_config={**qwen, "vocab_size": 152128})
@@ -53,14 +71,15 @@ def write_config(name: str, folder: Path, layers: int | None = None) -> Any:
 
 
 def write_random(name: str, folder: Path, layers: int | None = None) -> tuple[Path, Path]:
-    """An InternVL3 in bf16, written a tensor at a time, and an adapter with the paper's LoRA of rank 64."""
+    """An InternVL or a Qwen3-VL in bf16, written a tensor at a time, and a LoRA of rank 64."""
     model, adapter = folder / "model", folder / "adapter"
     if (index := model / "model.safetensors.index.json").exists():
         return model, adapter
     config = write_config(name, model, layers)
-    vocabularies.qwen("<img>", "</img>").save_pretrained(model)
+    vocabularies.qwen("<img>", "</img>", "<|vision_start|>", "<|vision_end|>").save_pretrained(model)
     with torch.device("meta"):
-        shapes = {key: t.shape for key, t in hf.InternVLForConditionalGeneration(config).state_dict().items()}
+        skeleton = hf.AutoModelForImageTextToText.from_config(config)
+    shapes = {key: tensor.shape for key, tensor in skeleton.state_dict().items()}
     torch.manual_seed(0)
     files, lora, shard, number = {}, {}, {}, 0
     device = "cuda" if torch.cuda.is_available() else "cpu"  # A GPU draws them many times faster.

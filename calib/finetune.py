@@ -104,7 +104,7 @@ def _examples(
     sampled_clips = viewer.view(items[0].video, items)
     for item, sampled in zip(items, sampled_clips, strict=True):
         slots = [Slot(sample.time, gate.passes(sample.hand)) for sample in sampled.samples]
-        pictures = [sample.picture for sample in sampled.samples]
+        pictures = viewer.pixels.grouped([sample.picture for sample in sampled.samples])
         joints = [
             sample.hand.joints for sample in sampled.samples if sample.hand and gate.passes(sample.hand)
         ]

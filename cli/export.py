@@ -168,7 +168,9 @@ def show_export(exported: "Exported") -> None:
     sampling, hands = manifest.sampling, manifest.hands
     say(f"Input: {sampling.frames} frames (spacing: {sampling.spacing}), with the question {order} them.")
     label = json.dumps(manifest.prompt.frame_open, ensure_ascii=False)
-    say(f"Each frame: {label}, then {manifest.shape.tokens_per_frame} tokens.")
+    height, width, _ = manifest.pixels.shape
+    unit = "frame" if manifest.pixels.group == 1 else "pair of frames"
+    say(f"Each {unit}: {label}, then {manifest.shape.tokens_per_frame} tokens from {width}×{height} pixels.")
     if hands.adapter:
         say(f"Hands: {hands.convention} joints, τ = {hands.tau:g}, estimator: {hands.estimator or 'none'}.")
     say(manifest.settings_origin)

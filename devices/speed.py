@@ -66,6 +66,8 @@ class Shapes:
     """With the frame's labels and its hand."""
     chunk: int
     batch: int
+    group: int = 1
+    """The frames that the encoder takes as one. The other sizes are for so many together."""
 
 
 @dataclass(frozen=True)
@@ -144,12 +146,14 @@ def estimate_speed(shapes: Shapes, device: Device, frames: int) -> Speed | None:
     """None if the device's profile has no rates. Reading the video and finding hands are not counted."""
     if device.bandwidth_gbs is None or not device.tops:
         return None
+    frames = -(-frames // shapes.group)
     model, window = Roofline(shapes, device, efficiency_of(device)), frames * shapes.frame_tokens
     stages = {
         "cold_seconds": model.encode(frames) + model.append(window + QUESTION_TOKENS, 0),
         "question_seconds": model.append(QUESTION_TOKENS, window),
         # A live window prefills each frame twice, and is half full on average.
-        "frames_per_second": model.encode(1) + model.append(shapes.frame_tokens, window // 2) * 2,
+        "frames_per_second": (model.encode(1) + model.append(shapes.frame_tokens, window // 2) * 2)
+        * (1 / shapes.group),
         "tokens_per_second": model.append(1, window + QUESTION_TOKENS),
     }
     figures = {

@@ -25,7 +25,7 @@ class ActivationModel:
         The peak is in the MLP, with the gate, the other factor and their product beside the residual stream.
         """
         vision, decoder, size = network.vision, network.decoder, self.value_bytes
-        patches = vision.grid**2 + 1
+        patches = vision.patches + 1
         token = size * 3 * network.matrix("decoder.0.up")[0] + 4 * 6 * decoder.width
         frame = patches * (size * 2 * network.matrix("vision.0.fc1")[0] + 4 * 6 * vision.width)
         token += self.mask_bytes * context

@@ -15,7 +15,7 @@ from deixis.runtime.backends.onnx.cpu_runner import OnnxRunner
 from deixis.runtime.backends.onnx.decoder import CachedDecoder
 from deixis.runtime.backends.onnx.sessions import CPU, Session, onnx_runtime, session_options
 from deixis.runtime.backends.runner import Positions, Steps, finite
-from deixis.runtime.backends.segments import chunks
+from deixis.runtime.backends.segments import chunks, token_count
 from deixis.runtime.bundle.files import HEAD, Bundle, Flavour
 from deixis.runtime.types import Floats, Progress
 
@@ -31,20 +31,21 @@ class LayerwiseRunner(OnnxRunner):
     def run_all(self, sequences: Sequence[Steps], progress: Progress) -> Floats:
         del self._vision
         rows: list[Arrays] = []
-        places: list[Positions] = []
+        places: list[tuple[int, Positions]] = []
         ends = []  # Each step's last chunk.
         for steps in sequences:
-            past = 0
+            prompt = [segment for step in steps for segment in step]
+            positions, past = self._positions(prompt, token_count(prompt)), 0
             for step in steps:
                 for pieces in chunks(step, self.chunk):
                     rows.append({"embeddings": (joined := join(pieces, self.table))})
-                    places.append(np.arange(past, past := past + len(joined), dtype=np.int32))
+                    places.append((past, positions[past : (past := past + len(joined))]))
                 ends.append(len(rows) - 1)
         for number, piece in enumerate(self._pieces()):
             progress("Checking the decoder", number, self.shape.layers + 1)
             layer = CachedDecoder(self._load(piece), self.shape)
-            for at, positions in enumerate(places):
-                results = layer.step(rows[at], int(positions[0]), positions)
+            for at, place in enumerate(places):
+                results = layer.step(rows[at], *place)
                 rows[at] = {"embeddings": results["hidden"]} if "hidden" in results else results
             del layer
         return finite(np.concatenate([rows[at]["logits"] for at in ends]), "decoder")

@@ -24,6 +24,7 @@ from deixis.export.layer_plan import plan_layers
 from deixis.export.planning import BEST_CALIBRATED, Needs, plan_for, read_network, require_room
 from deixis.export.self_check import Checker
 from deixis.export.staging import staging
+from deixis.export.workload import context_for
 from deixis.models.checkpoint.lora import SAVE_TABLES
 from deixis.models.checkpoint.tokenizer import read_tokenizer
 from deixis.models.rotation import rotated, why_not_rotated
@@ -46,6 +47,8 @@ from deixis.runtime.system.hashing import sha256
 from deixis.runtime.types import Progress, quiet
 
 MIN_CONTEXT = 512
+_USUAL_CONTEXT = 32768
+"""The most by default, unless the frames need more. A GPU and llama.cpp allocate all of a cache."""
 _CLOSE_KL = 0.05
 
 
@@ -122,7 +125,8 @@ def export(
         if recipe.name == "custom":
             recipe.require_each_rule_used(architecture.linears)
         recipe.resolve(architecture.linears)
-        context, sampling = _context(source, context), architecture.sampling.with_frames(frames)
+        sampling = architecture.sampling.with_frames(frames)
+        context = _context(source, context, sampling.frames)
         estimator = choose_estimator(named, hands, sees_hands, source.hint.joints)
         origins = source.origins()
         if estimator:
@@ -264,11 +268,11 @@ def _rotation(source: Source, asked: int | str, gains: bool) -> tuple[Rotation |
     return Rotation(seed=0 if asked == "auto" else asked, width=source.architecture.decoder.width), []
 
 
-def _context(source: Source, context: int | None) -> int:
+def _context(source: Source, context: int | None, frames: int) -> int:
     most = source.architecture.decoder.context
     if context is not None and not MIN_CONTEXT <= context <= most:
         raise InputError(f"--context must be between {MIN_CONTEXT} and this model's {most}, not {context}.")
-    return context or most
+    return context or min(most, max(_USUAL_CONTEXT, context_for(source.architecture, frames)))
 
 
 def _write_tokenizer(source: Source, folder: Path) -> None:

@@ -118,7 +118,9 @@ def read_network(model: str | Path, adapter: str | Path | None) -> Network:
 
 def plan_for(network: Network, target: ExportBackend, recipe: Recipe | None, needs: Needs) -> Plan:
     frames, device = network.sampling.with_frames(needs.frames).frames, target.device or read_device("cpu")
-    if frames * network.vision.tokens >= (most := needs.context or network.decoder.context):
+    if network.vision.pictures(frames) * network.vision.tokens >= (
+        most := needs.context or network.decoder.context
+    ):
         raise InputError(f"{frames} frames don't fit a context of {most:,} tokens. Use fewer --frames.")
     context = needs.context or context_for(network, frames)
     hands = 0 if needs.hands == "none" else find_estimator(needs.hands).memory(target.on_gpu)

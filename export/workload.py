@@ -21,7 +21,7 @@ _OTHER_TEXT = 512
 
 
 def context_for(network: Network, frames: int) -> int:
-    tokens = frames * (network.vision.tokens + _FRAME_TEXT) + _OTHER_TEXT
+    tokens = network.vision.pictures(frames) * network.vision.tokens + frames * _FRAME_TEXT + _OTHER_TEXT
     return min(padded(tokens), network.decoder.context)
 
 
@@ -34,12 +34,12 @@ class Deployment:
     def workload(self, frames: int, tokens: int, one_cache: bool, hands: int) -> Workload:
         """`tokens` is the context, and `hands` the bytes of the hand estimator."""
         network, target, stored = self.network, self.target, self._stored
-        vision, decoder = network.vision, network.decoder
-        pictures = frames * 3 * (vision.grid * vision.patch) ** 2
-        visual = frames * vision.tokens * 4 * decoder.width
+        vision, row = network.vision, 4 * network.shape().row_width()
+        pictures = frames * 3 * vision.patches * vision.patch**2
+        visual = vision.pictures(frames) * vision.tokens * row
         if target.on_gpu:
             (token, frame), (chunk, batch) = self._activation_bytes(tokens), self._batching(tokens)
-            rows = 4 * decoder.width * (2 * chunk + batch * vision.tokens)
+            rows = row * (2 * chunk + batch * vision.tokens)
             parts = WorkingMemory(
                 chunk * token, chunk * self._cache_bytes, batch * frame, rows + visual, STAGING
             )
@@ -64,13 +64,14 @@ class Deployment:
         chunk, batch = self._batching(tokens)
         return Shapes(
             vision=self._stack("vision.", vision.layers, vision.width),
-            patches=vision.grid**2,
+            patches=vision.patches,
             decoder=self._stack("decoder.", decoder.layers, decoder.heads * decoder.head_size),
             head_bytes=self._stored["decoder.head"],
             cache_bytes=self._cache_bytes,
-            frame_tokens=vision.tokens + _FRAME_TEXT,
+            frame_tokens=vision.tokens + vision.group * _FRAME_TEXT,
             chunk=chunk,
             batch=batch,
+            group=vision.group,
         )
 
     def _stack(self, prefix: str, layers: int, attention_width: int) -> Stack:
@@ -125,7 +126,7 @@ class Deployment:
     def _cpu_activations(self, tokens: int) -> int:
         """One frame and one chunk in fp32, with their attention scores."""
         network = self.network
-        vision, decoder, patches = network.vision, network.decoder, network.vision.grid**2
+        vision, decoder, patches = network.vision, network.decoder, network.vision.patches
         encoding = vision.heads * patches**2 + 2 * patches * network.matrix("vision.0.fc1")[0]
         prefill = 3 * CPU_CHUNK * (decoder.heads * tokens + network.matrix("decoder.0.up")[0])
         return 4 * (encoding + prefill + 4 * tokens * decoder.kv_heads * decoder.head_size)

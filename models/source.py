@@ -1,10 +1,12 @@
 """A checkpoint together with its adapter folder: the model that is to be exported."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 import torch
+from torch.nn.functional import interpolate
 
 from deixis.errors import InputError
 from deixis.models.checkpoint.files import Tensors, some
@@ -123,11 +125,18 @@ class Source:
     def tensor(self, name: str) -> Floats:
         """A tensor by its layer's name, such as `decoder.0.q.weight`, with the LoRA merged in.
 
-        The position table comes in the order of the patches.
+        The position table has a row for each patch, in order. A patch of several frames has their channels
+        one after another.
         """
-        tensor = self.merged(self.architecture.path(name) or name, self.loras).numpy()
-        order = self.architecture.vision.position_ids
-        return tensor[list(order)] if order and name == "vision.position.weight" else tensor
+        tensor, spec = self.merged(self.architecture.path(name) or name, self.loras), self.architecture.vision
+        if name == "vision.patch.weight" and spec.group > 1:
+            tensor = tensor.transpose(1, 2).flatten(1, 2)
+        if name == "vision.position.weight" and spec.position_ids:
+            tensor = tensor[list(spec.position_ids)]
+        if name == "vision.position.weight" and spec.rope_theta:
+            square = tensor.T.unflatten(1, (math.isqrt(len(tensor)), -1))[None]
+            tensor = interpolate(square, spec.sides, mode="bilinear", align_corners=True)[0].flatten(1).T
+        return tensor.contiguous().numpy()
 
     def layer_scale(self, name: str) -> Floats:
         """What a tower multiplies a linear layer's outputs by, which for most layers is 1."""
@@ -142,10 +151,7 @@ class Source:
         return tensor.contiguous()
 
     def prompter(self) -> Prompter:
-        architecture = self.architecture
-        return Prompter(
-            architecture.prompt, read_tokenizer(self.checkpoint).to_str(), architecture.vision.tokens
-        )
+        return self.architecture.prompter(read_tokenizer(self.checkpoint).to_str())
 
     def origins(self) -> dict[str, Origin]:
         checkpoint = self.checkpoint

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict
 
 Floats = NDArray[np.float32]
 Picture = NDArray[np.uint8]
-"""RGB, height × width × 3."""
+"""RGB, height × width × 3. For a model that takes frames in pairs, the encoder's picture has both: × 6."""
 
 Progress = Callable[[str, int, int], None]
 """Called with the name of a stage, the steps done and the steps in all."""

@@ -16,7 +16,7 @@ from deixis.models.source import Source
 from deixis.runtime.backends.onnx import sessions
 from deixis.runtime.model import load
 from deixis.runtime.system.cache import remember_sources
-from support import clips, families, tiny
+from support import clips, families, qwen3_vl, tiny
 from support.oracle import Oracle
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -143,8 +143,13 @@ def model(bundle):
 
 @pytest.fixture(scope="session")
 def cases(tmp_path_factory):
-    """A tiny model of one of the papers' families, by its name in `families.MAKERS`."""
-    return cache(lambda name: families.make(name, tmp_path_factory.mktemp(name)))
+    """A tiny model of one of the papers' families, by its name in `families.MAKERS`; or "qwen3-vl"."""
+
+    def make(name):
+        folder = tmp_path_factory.mktemp(name)
+        return qwen3_vl.make(folder) if name == "qwen3-vl" else families.make(name, folder)
+
+    return cache(make)
 
 
 @pytest.fixture(scope="session")

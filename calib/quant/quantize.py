@@ -76,7 +76,7 @@ def tensor_scale(largest_scale: float | np.floating) -> float:
     return 2.0 ** math.ceil(math.log2(max(float(largest_scale), 1e-20) / FP8_MAX))
 
 
-def fp8_steps(scales: Floats, unit: float) -> Floats:
+def fp8_steps(scales: NDArray[np.floating], unit: float) -> Floats:
     """The nearest positive scales that fp8 can hold in that unit."""
     steps = np.maximum(scales / unit, ml_dtypes.finfo(ml_dtypes.float8_e4m3fn).smallest_subnormal.item())
     return steps.astype(ml_dtypes.float8_e4m3fn).astype(np.float32) * unit

@@ -72,6 +72,13 @@ def _errors(source: Source, block: str, *projected: Tensor) -> list[float]:
     size = vision.width // vision.heads if block.startswith("vision.") else spec.head_size
     queries, keys, values = (each.unflatten(1, (-1, size)).transpose(0, 1) for each in projected)
     count, device = keys.shape[1], keys.device
+    if source.has(f"{block}.q_norm.weight"):
+        queries, keys = (
+            torch.rms_norm(
+                each, [size], torch.from_numpy(source.tensor(f"{block}.{name}.weight")).to(device), spec.eps
+            )
+            for each, name in ((queries, "q_norm"), (keys, "k_norm"))
+        )
     asked = torch.arange(count - 1, -1, -max(count // _QUERIES, 1), device=device)
     queries = queries[:, asked]
     if block.startswith("vision."):

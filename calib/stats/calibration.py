@@ -81,7 +81,7 @@ class Calibration:
         self.record = Calibrated(
             videos=tuple(calibration_set.hashes),
             positions={name: int((self._kinds == kind).sum()) for name, kind in kinds.items()},
-            longest=max(int(pack.positions.max()) + 1 for pack in self._packs),
+            longest=max(pack.longest for pack in self._packs),
         )
 
     def prepare(self, schemes: Mapping[str, Sequence[QuantizationScheme]]) -> dict[str, list[float]]:

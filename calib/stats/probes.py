@@ -17,8 +17,10 @@ from deixis.errors import InputError
 from deixis.models.reference.model import Reference, free_room
 from deixis.models.rotation import rotated
 from deixis.models.source import Source
-from deixis.runtime.bundle.golden import Golden, Probe, golden_from
+from deixis.runtime.backends.wide_rows import WideTable
+from deixis.runtime.bundle.golden import Golden, Probe, encoder_inputs, golden_from
 from deixis.runtime.bundle.rotation import Rotation
+from deixis.runtime.inputs.positions import positions_of
 from deixis.runtime.inputs.prompt import Prompter, embed
 from deixis.runtime.types import Floats, Progress
 
@@ -132,10 +134,11 @@ def _run(
     stage, steps = "Running the full-precision model", _PICTURES + len(probe_set.scripts)
 
     tokens: list[Floats] = []
-    for picture in pictures:
+    for picture in encoder_inputs(pictures, pixels):
         progress(stage, len(tokens), steps)
-        tokens.append(reference.encode_frame(pixels.normalise(pixels.resize(picture))))
-    visual, table = np.stack(tokens), reference.embeddings()
+        tokens.append(reference.encode_frame(pixels.normalise(picture)))
+    shape = source.architecture.shape()
+    visual, table = np.stack(tokens), WideTable(reference.embeddings(), shape.row_width())
     hands = reference.encode_hand(joints) if sees_hands else np.zeros((0, table.shape[1]), np.float32)
 
     probes: list[Probe] = []
@@ -149,8 +152,9 @@ def _run(
             hands=tuple(n if sees_hands and n != 1 else None for n in script.pictures),
             continuation=tuple(prompter.encode(script.reply)),
         )
-        prompt = embed(probe.ids(prompter), table, *probe.tokens(list(visual), list(hands)))
-        rows = [prompt, table[list(probe.continuation)]]
-        logits.append(reference.logits(np.concatenate(rows), 1 + len(probe.continuation)))
+        ids = np.array([*probe.ids(prompter), *probe.continuation])
+        rows = embed(ids, table, *probe.tokens(list(visual), list(hands)))
+        positions = positions_of(ids, shape.position_grid)
+        logits.append(reference.logits(rows, 1 + len(probe.continuation), positions=positions))
         probes.append(probe)
     return Golden(probes, pictures, joints, visual, hands, np.concatenate(logits))

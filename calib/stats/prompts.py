@@ -16,6 +16,7 @@ from deixis.models.training.packing import Tree, tree_mask
 from deixis.runtime.generate.answerer import Answerer
 from deixis.runtime.hands.gate import Gate
 from deixis.runtime.hands.hand import HandSource
+from deixis.runtime.inputs.positions import positions_of
 from deixis.runtime.inputs.prompt import Question, embed
 from deixis.runtime.inputs.sampled_clip import SampledClip
 from deixis.runtime.types import Floats, Progress
@@ -42,6 +43,14 @@ class Pack:
     """`VISUAL`, `HAND` or `TEXT`."""
     answers: NDArray[np.int64]
     """The rows from which a token of an answer is read."""
+
+    @property
+    def longest(self) -> int:
+        """The tokens of its longest prompt."""
+        lengths = [0] * (len(self.parents) + 1)  # The last is for the root, whose number is -1.
+        for node, parent in enumerate(self.parents.tolist()):
+            lengths[node] = lengths[parent] + 1
+        return max(lengths)
 
     def places(self, device: torch.device) -> Places:
         arrays = self.positions, tree_mask(self.parents.tolist())
@@ -85,7 +94,8 @@ def pack(model: Answerer, asked: Sequence[Asked]) -> Pack:
         ids = np.concatenate([prompt, np.array(model.prompter.encode(reply), np.int64)])
         visual, hands = (list(map(model.runner.read, each)) for each in model.encode(sampled, gate))
         rows = embed(ids, model.runner.table, visual, hands)
-        nodes = tree.add([row.tobytes() for row in rows])
+        positions = positions_of(ids, model.runner.shape.position_grid)
+        nodes = tree.add([row.tobytes() for row in rows], positions.tolist())
         for node, row, kind in zip(nodes, rows, np.minimum(ids, TEXT), strict=True):
             if node not in found:
                 found[node] = row.copy(), kind

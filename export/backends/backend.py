@@ -71,10 +71,8 @@ class ExportBackend(ABC):
         """The recipe as it will be exported. One that can't run here is refused."""
         for precision in sorted(recipe.precisions):
             self._require(precision, self.precisions)
-        for precision in NEEDS_CALIBRATION:
-            if not calibrated and precision in recipe.precisions:
-                name = recipe.name if recipe.name in NEEDS_CALIBRATION else precision
-                raise InputError(f"{name} takes its scales from your own videos. Pass them as --calib.")
+        if not calibrated and (needy := [each for each in NEEDS_CALIBRATION if each in recipe.precisions]):
+            raise InputError(f"{needy[-1]} takes its scales from your own videos. Pass them as --calib.")
         return recipe
 
     @abstractmethod

@@ -10,7 +10,9 @@ from deixis.models.keypoint_adapter import KeypointAdapter
 from deixis.runtime.hands.hand import JOINTS
 
 
-def build_adapter(graph: Graph, adapter: KeypointAdapter) -> None:
+def build_adapter(graph: Graph, adapter: KeypointAdapter, width: int) -> None:
+    """Zeros fill a token up to `width`."""
+
     def parameters(name: str) -> list[str]:
         state = adapter.get_submodule(name).state_dict()
         return [graph.weight(f"{name}.{role}", state[role].numpy()) for role in ("weight", "bias")]
@@ -21,7 +23,9 @@ def build_adapter(graph: Graph, adapter: KeypointAdapter) -> None:
         flat = graph.op("LayerNormalization", flat, *parameters("norm"), axis=-1, epsilon=adapter.eps)
     hidden = _gelu(graph, graph.op("Gemm", flat, *parameters("fc1"), transB=1), adapter.gelu.approximate)
     token = graph.op("Gemm", hidden, *parameters("fc2"), transB=1)
-    graph.output("token", token, ["batch", adapter.fc2.out_features])
+    if more := width - adapter.fc2.out_features:
+        token = graph.op("Pad", token, graph.constant([0, 0, 0, more]))
+    graph.output("token", token, ["batch", width])
 
 
 def _gelu(graph: Graph, x: str, approximate: str) -> str:

@@ -10,8 +10,8 @@ from functools import cached_property
 import numpy as np
 
 from deixis.calib.stats.attention import key_centre, rotary_angles
-from deixis.export.graphs.builder import MICROSOFT
-from deixis.export.graphs.layers import Layers
+from deixis.export.graphs.builder import MICROSOFT, Graph
+from deixis.export.graphs.layers import Layers, Norm
 from deixis.export.layer_plan import FloatType
 from deixis.runtime.backends.graph_inputs import cache_names, padded
 
@@ -19,12 +19,21 @@ PAST_ROWS = "past.rows"
 """The node that reads from the first portable layer's cache how many rows every layer is fed."""
 
 
+def rotate(graph: Graph, heads: str, cos: str, sin: str, axis: int, size: int) -> str:
+    """Turns each channel with the one half a head away. The first half of `sin` is negated already."""
+    halves = graph.slice(heads, axis, size // 2), graph.slice(heads, axis, 0, size // 2)
+    swapped = graph.op("Concat", *halves, axis=axis)
+    return graph.op("Add", graph.op("Mul", heads, cos), graph.op("Mul", swapped, sin))
+
+
 class DecoderAttention:
     """Adds the attention of one graph's layers. What they share is added once, when it is first needed."""
 
     def __init__(self, layers: Layers) -> None:
         self._layers, self._graph, self._spec = layers, layers.graph, layers.source.architecture.decoder
-        self._positions = self._graph.input("positions", np.int32, ["new"])
+        self._positions = self._graph.input(
+            "positions", np.int32, ["new", 3] if self._spec.rope_sections else ["new"]
+        )
         self._masks: dict[FloatType, str] = {}
         self._visible = ""
 
@@ -41,7 +50,8 @@ class DecoderAttention:
             return graph.op("Unsqueeze", value, graph.constant([0]))
 
         def rotated(value: str) -> str:
-            tables = (graph.cast(table, graph.type_of(value)) for table in self._tables)
+            rows = self._own_rows if spec.rope_sections else self._tables
+            tables = (graph.cast(table, graph.type_of(value)) for table in rows)
             return graph.op("RotaryEmbedding", batched(value), self._position_ids, *tables, domain=MICROSOFT)
 
         queries, keys = (rotated(self._projected(name, part, normed, kind)) for part in "qk")
@@ -64,10 +74,8 @@ class DecoderAttention:
         size, shared, group = spec.head_size, spec.kv_heads, spec.heads // spec.kv_heads
 
         def rotated(value: str, heads: int) -> str:
-            value, (cos, sin) = graph.reshape(graph.cast(value, np.float32), -1, heads, size), self._rotations
-            halves = graph.slice(value, 2, size // 2), graph.slice(value, 2, 0, size // 2)
-            swapped = graph.op("Concat", *halves, axis=2)
-            return graph.op("Add", graph.op("Mul", value, cos), graph.op("Mul", swapped, sin))
+            value = graph.reshape(graph.cast(value, np.float32), -1, heads, size)
+            return rotate(graph, value, *self._rotations, 2, size)
 
         def with_past(value: str, past: str, new: str) -> str:
             graph.output(new, value := graph.cast(value, kind), ["new", shared, size])
@@ -94,6 +102,12 @@ class DecoderAttention:
         That is so for keys, which are centred before they are rounded, and for any attention in fp32.
         """
         graph, layers, layer = self._graph, self._layers, f"{name}.{part}"
+        if layers.source.has(f"{layer}_norm.weight"):
+            spec, norm = self._spec, Norm(f"{layer}_norm", self._spec.eps)
+            heads = graph.reshape(layers.linear(layer, normed), -1, spec.head_size)
+            wide = kind is np.float32 or not layers.job.ranges[norm.name].fits_half
+            heads = layers.norm(norm, graph.cast(heads, np.float32) if wide else heads)
+            return graph.reshape(heads, -1, layers.source.shape(f"{layer}.weight")[0])
         narrow = layers.compute_type(layers.job, layer) is np.float16
         if not narrow or (part == "q" and kind is np.float16) or not (bias := layers.bias(layer)):
             return layers.linear(layer, normed)
@@ -137,16 +151,30 @@ class DecoderAttention:
         )
 
     @cached_property
+    def _own_rows(self) -> list[str]:
+        """The new tokens' rows of each table. In M-RoPE, each frequency comes from one of three rows."""
+        graph, half = self._graph, self._spec.head_size // 2
+        found = [graph.op("Gather", table, self._positions, axis=0) for table in self._tables]
+        if not self._spec.rope_sections:
+            return found
+        chosen = graph.constant([axis * half + at for at, axis in enumerate(self._spec.rope_axes)])
+        return [graph.op("Gather", graph.reshape(each, -1, 3 * half), chosen, axis=1) for each in found]
+
+    @cached_property
     def _rotations(self) -> tuple[str, str]:
         graph, half = self._graph, self._spec.head_size // 2
-        cos, sin = (
-            graph.reshape(graph.op("Gather", t, self._positions, axis=0), -1, 1, half) for t in self._tables
-        )
+        cos, sin = (graph.reshape(rows, -1, 1, half) for rows in self._own_rows)
         return graph.op("Concat", cos, cos, axis=2), graph.op("Concat", graph.op("Neg", sin), sin, axis=2)
 
     @cached_property
     def _position_ids(self) -> str:
-        return self._graph.reshape(self._graph.cast(self._positions, np.int64), 1, -1)
+        graph, positions = self._graph, self._positions
+        if self._spec.rope_sections:  # Its tables are then the tokens' own rows, in order.
+            counted = graph.weight("counted", np.arange(padded(self._layers.job.context), dtype=np.int32))
+            positions = graph.op(
+                "Slice", counted, graph.constant([0]), graph.size(positions, 0), graph.constant([0])
+            )
+        return graph.reshape(graph.cast(positions, np.int64), 1, -1)
 
     @cached_property
     def _lengths(self) -> tuple[str, str]:

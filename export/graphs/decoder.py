@@ -6,7 +6,7 @@ from deixis.export.graphs.attention import DecoderAttention
 from deixis.export.graphs.layers import Layers, Norm
 
 CUT = "cut"
-"""The values `cut.N.hidden` and `cut.N.normed` are all that layer N hands on, so a graph can be cut there."""
+"""The values named `cut.N.*` are all that layer N hands on, so a graph can be cut there."""
 
 
 def build_decoder(layers: Layers) -> None:
@@ -22,7 +22,7 @@ def build_decoder_part(layers: Layers, numbers: range) -> None:
     if numbers.stop == spec.layers:
         graph.output("hidden", graph.slice(hidden, 0, -1), [1, spec.width])
     else:
-        graph.output("hidden", hidden, ["new", spec.width])
+        graph.output("hidden", hidden, ["new", layers.source.architecture.shape().row_width(numbers.stop)])
 
 
 def build_head(layers: Layers) -> None:
@@ -34,7 +34,15 @@ def build_head(layers: Layers) -> None:
 
 def _blocks(layers: Layers, numbers: range, last_norm: Norm | None) -> str:
     graph, spec = layers.graph, layers.source.architecture.decoder
-    hidden, attention = graph.input("embeddings", np.float32, ["new", spec.width]), DecoderAttention(layers)
+    shape = layers.source.architecture.shape()
+    hidden = graph.input("embeddings", np.float32, ["new", shape.row_width(numbers.start)])
+    attention, deep = DecoderAttention(layers), []
+    if count := max(
+        shape.deepstack - numbers.start, 0
+    ):  # What DeepStack adds after each of the first layers.
+        hidden, *deep = (
+            graph.slice(hidden, 1, n * spec.width, (n + 1) * spec.width) for n in range(1 + count)
+        )
     hidden, normed = layers.enter(hidden, _first_norm(layers, numbers.start))
     for number in numbers:
         name, mixed = f"decoder.{number}", attention(number, normed)
@@ -47,10 +55,14 @@ def _blocks(layers: Layers, numbers: range, last_norm: Norm | None) -> str:
         fits = layers.compute_type(layers.job, f"{name}.down")  # The product may outgrow its factors' type.
         wide = graph.op("Mul", *graph.widest(gate, up, least=fits))
         following = _first_norm(layers, number + 1) if number + 1 in numbers else last_norm
+        if deep:
+            hidden = layers.add_rows(hidden, deep.pop(0), _first_norm(layers, number + 1))
         if following is None:
-            return layers.add(hidden, f"{name}.down", wide)
+            hidden = layers.add(hidden, f"{name}.down", wide)
+            return graph.op("Concat", hidden, *deep, axis=1) if deep else hidden
         hidden, normed = layers.add_and_norm(hidden, f"{name}.down", wide, following)
-        for role, value in (("hidden", hidden), ("normed", normed)):
+        deep = [graph.op("Identity", each) for each in deep]  # Each cut needs values of its own.
+        for role, value in (("hidden", hidden), ("normed", normed), *enumerate(deep)):
             graph.label(f"{CUT}.{number}.{role}", value, ["rows", spec.width])
     return normed
 

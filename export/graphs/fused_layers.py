@@ -83,6 +83,10 @@ class CudaLayers(FusedLayers):
         """No norm follows, so nothing has measured whether the sum fits fp16."""
         return super().add(self.graph.cast(hidden, np.float32), layer, value)
 
+    def add_rows(self, hidden: str, rows: str, following: Norm) -> str:
+        (hidden,) = self.graph.widest(hidden, least=self._stream_type(following))
+        return super().add_rows(hidden, self.graph.cast(rows, self.graph.type_of(hidden)), following)
+
     def add_and_norm(self, hidden: str, layer: str, value: str, norm: Norm) -> tuple[str, str]:
         graph = self.graph
         terms = graph.widest(hidden, self.product(layer, value), least=self._stream_type(norm))

@@ -108,6 +108,10 @@ class Layers:
         """The residual stream plus a linear layer of `value`."""
         return self.graph.op("Add", *self.graph.widest(hidden, self.linear(layer, value)))
 
+    def add_rows(self, hidden: str, rows: str, following: Norm) -> str:
+        """The residual stream plus rows in fp32. `following` is the next norm that reads it."""
+        return self.graph.op("Add", hidden, rows)
+
     def add_and_norm(self, hidden: str, layer: str, value: str, norm: Norm) -> tuple[str, str]:
         hidden = self.add(hidden, layer, value)
         return hidden, self.norm(norm, hidden)

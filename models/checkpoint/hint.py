@@ -3,7 +3,7 @@
 import json
 import unicodedata
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import Field, PositiveFloat, ValidationError, field_validator
 
@@ -19,6 +19,7 @@ from deixis.text_files import json_fault, read_text, without_comments
 HINT = "hint.json"
 
 Target = TypeVar("Target", bound=Settings)
+_Side = Annotated[int, Field(gt=0, le=2048)]
 
 
 class Matched(Settings):
@@ -38,6 +39,8 @@ class Hint(Settings):
 
     frames: int | None = Field(default=None, ge=1, le=MAX_FRAMES)
     spacing: Spacing | None = None
+    resolution: tuple[_Side, _Side] | None = None
+    """A frame's width and height, for a model that takes any."""
     longest_edge: int | None = Field(default=None, gt=0, le=4096)
     filter: Filter | None = None
     mean: tuple[float, float, float] | None = None
@@ -54,6 +57,7 @@ class Hint(Settings):
     closing: str | None = None
     follow_up: str | None = Field(default=None, min_length=1)
     frame_open: str | None = None
+    photo_open: str | None = None
     frame_close: str | None = None
     hand_open: str | None = None
     hand_close: str | None = None

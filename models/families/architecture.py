@@ -2,8 +2,8 @@
 
 Layers have the same names in every family:
     vision.patch, vision.N.{norm1,q,k,v,o,norm2,fc1,fc2}, vision.norm,
-    projector, or projector.{norm,fc1,fc2},
-    decoder.embed, decoder.N.{norm1,q,k,v,o,norm2,gate,up,down}, decoder.norm, decoder.head
+    projector, or projector.{norm,fc1,fc2}, and with DeepStack projector.N.{norm,fc1,fc2},
+    decoder.embed, decoder.N.{norm1,q,k,v,q_norm,k_norm,o,norm2,gate,up,down}, decoder.norm, decoder.head
 A tower may have vision.N.qkv for its three. So do the lone tensors:
     vision.position.weight, vision.cls, vision.N.{scale1,scale2}, newline
 """
@@ -11,7 +11,7 @@ A tower may have vision.N.qkv for its three. So do the lone tensors:
 import math
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any, Literal
 
@@ -22,9 +22,8 @@ from deixis.models.checkpoint.key_map import KeyMap
 from deixis.runtime.bundle.manifest import CPU_CHUNK, Shape
 from deixis.runtime.inputs.layout import PromptLayout
 from deixis.runtime.inputs.pixels import PixelRule
+from deixis.runtime.inputs.prompt import Prompter
 from deixis.runtime.inputs.sampling import SamplingRule
-
-PROJECTOR_EPS = 1e-5
 
 Gelu = Literal["exact", "tanh"]
 Pooling = Literal["bilinear", "average", "max"]
@@ -47,6 +46,15 @@ _DECODER_LAYER = {
     "norm2": "post_attention_layernorm",
     **{name: f"mlp.{name}_proj" for name in ("gate", "up", "down")},
 }
+_HEAD_NORMS = {name: f"self_attn.{name}" for name in ("q_norm", "k_norm")}
+DecoderKind = Literal["llama", "qwen2", "qwen3", "qwen3vl"]
+"""As llama.cpp names them."""
+_KINDS: dict[str, DecoderKind] = {
+    "llama": "llama",
+    "qwen2": "qwen2",
+    "qwen3": "qwen3",
+    "qwen3_vl_text": "qwen3vl",
+}
 
 
 @dataclass(frozen=True)
@@ -61,6 +69,7 @@ class VisionSpec:
     heads: int
     patch: int
     grid: int
+    """The patches in a row."""
     merge: tuple[int, int]
     eps: float
     gelu: Gelu
@@ -71,15 +80,37 @@ class VisionSpec:
     projector_gelu: Gelu = "exact"
     pooling: Pooling | None = None
     newline: Newline = "no_token"
+    projector_eps: float = 1e-5
+    rows: int | None = None
+    """Of patches, if they are not as many as `grid`."""
+    group: int = 1
+    """The frames that it takes as one picture."""
+    rope_theta: float | None = None
+    """If set, queries and keys are rotated by their row and column, and the position table is stretched."""
+    deepstack: tuple[int, ...] = ()
+    """The layers whose results go through projectors of their own, and into the decoder's first layers."""
 
     def __post_init__(self) -> None:
-        if any(self.grid % side for side in self.merge):
-            raise ValueError(f"{self.grid} patches a side can't be merged {self.merge[0]}×{self.merge[1]}")
+        if any(count % side for count, side in zip(self.sides, self.merge, strict=True)):
+            raise ValueError("{}×{} patches can't be merged {}×{}".format(*self.sides, *self.merge))
+
+    @property
+    def sides(self) -> tuple[int, int]:
+        """The rows and columns of patches."""
+        return self.rows or self.grid, self.grid
+
+    @property
+    def patches(self) -> int:
+        return math.prod(self.sides)
+
+    def pictures(self, frames: int) -> int:
+        """How many the encoder gets."""
+        return -(-frames // self.group)
 
     @property
     def cells(self) -> tuple[int, int]:
         """The grid of tokens after merging and pooling."""
-        rows, columns = (self.grid // side for side in self.merge)
+        rows, columns = (count // side for count, side in zip(self.sides, self.merge, strict=True))
         odd = self.pooling == "bilinear"
         return ((rows + odd) // 2, (columns + odd) // 2) if self.pooling else (rows, columns)
 
@@ -95,9 +126,9 @@ class VisionSpec:
 
 @dataclass(frozen=True)
 class DecoderSpec:
-    """Llama's block. Qwen2's is the same with biases, which are read from the tensors."""
+    """Llama's block. Qwen2's has biases, and Qwen3's has norms on each head, as their tensors show."""
 
-    kind: Literal["llama", "qwen2"]
+    kind: DecoderKind
     layers: int
     width: int
     heads: int
@@ -107,11 +138,28 @@ class DecoderSpec:
     context: int
     eps: float
     rope_theta: float
+    rope_sections: tuple[int, ...] | None = None
+    """For interleaved M-RoPE: how many of a head's frequencies follow the time, the row and the column."""
+
+    @property
+    def rope_axes(self) -> list[int]:
+        """Which of a token's three positions each frequency follows."""
+        sections = self.rope_sections or (0, 0, 0)
+        return [at % 3 if at < 3 * sections[at % 3] else 0 for at in range(self.head_size // 2)]
 
     @property
     def cached_values(self) -> int:
         """The numbers that each token adds to the KV cache."""
         return 2 * self.layers * self.kv_heads * self.head_size
+
+
+def decode_rows(
+    model: Any, rows: torch.Tensor, positions: torch.Tensor, keep: Any, **more: Any
+) -> torch.Tensor:
+    """The logits of the positions that `keep` names. `more` is for the model, such as its cache."""
+    return model(inputs_embeds=rows[None], position_ids=positions[None], logits_to_keep=keep, **more).logits[
+        0
+    ]
 
 
 @dataclass(frozen=True)
@@ -129,12 +177,14 @@ class Network:
     tied: bool
     """Whether the embedding table serves as the head, if the files hold none."""
     encode: Callable[[Any, torch.Tensor], torch.Tensor]
-    """Runs the transformers model from one frame's pixels to its tokens."""
+    """Runs the transformers model from one frame's pixels to its tokens, of `Shape.row_width`."""
     vision: VisionSpec
     decoder: DecoderSpec
     sampling: SamplingRule
     notes: tuple[str, ...]
     """What was taken where the configs disagree."""
+    decode: Callable[..., torch.Tensor] = field(default=decode_rows, kw_only=True)
+    """Runs it from rows to logits, with the arguments of `decode_rows`."""
 
     def path(self, name: str) -> str | None:
         """A tensor's name in the transformers model, if this network uses it."""
@@ -160,7 +210,7 @@ class Network:
         return self.shapes[f"{self.modules[name]}.weight"]
 
     def completed(self, prompt: PromptLayout, pixels: PixelRule, *notes: str) -> "Architecture":
-        own: dict[str, Any] = {field.name: getattr(self, field.name) for field in fields(Network)}
+        own: dict[str, Any] = {each.name: getattr(self, each.name) for each in fields(Network)}
         own["notes"] += notes
         return Architecture(**own, prompt=prompt, pixels=pixels)
 
@@ -180,6 +230,8 @@ class Network:
             context=context or spec.context,
             chunk=CPU_CHUNK,
             cache_dtype="float16" if half_cache else "float32",
+            deepstack=len(self.vision.deepstack),
+            position_grid=self.vision.cells if spec.rope_sections else None,
         )
 
     @cached_property
@@ -196,6 +248,9 @@ class Architecture(Network):
 
     prompt: PromptLayout
     pixels: PixelRule
+
+    def prompter(self, tokenizer_json: str) -> Prompter:
+        return Prompter(self.prompt, tokenizer_json, self.vision.tokens, self.vision.group)
 
 
 def builder(model_class: Any, config: Any) -> Callable[[], Any]:
@@ -223,13 +278,13 @@ def decoder_spec(config: Any) -> DecoderSpec:
     scaling = "default" if rope.get("rope_type") == "dynamic" else rope.get("rope_type")
     found = (config.model_type, getattr(config, "hidden_act", None), scaling)
     sliding = getattr(config, "use_sliding_window", False)
-    if found not in (("llama", "silu", "default"), ("qwen2", "silu", "default")) or sliding:
+    if config.model_type not in _KINDS or found[1:] != ("silu", "default") or sliding:
         raise InputError(
             "The language model ({}, activation {}, rotary scaling {}) is not supported. deixis exports "
-            "Llama and Qwen2 with SiLU, plain rotary positions and no sliding window.".format(*found)
+            "Llama, Qwen2 and Qwen3 with SiLU, plain rotary positions and no sliding window.".format(*found)
         )
     return DecoderSpec(
-        kind=config.model_type,
+        kind=_KINDS[config.model_type],
         layers=config.num_hidden_layers,
         width=config.hidden_size,
         heads=config.num_attention_heads,
@@ -257,10 +312,11 @@ def stacked(name: str, path: str, layers: int, parts: Mapping[str, str]) -> dict
     }
 
 
-def decoder_modules(path: str, layers: int, head: str = "lm_head") -> dict[str, str]:
+def decoder_modules(path: str, spec: DecoderSpec, head: str = "lm_head") -> dict[str, str]:
+    parts = _DECODER_LAYER | (_HEAD_NORMS if spec.kind.startswith("qwen3") else {})
     return {
         "decoder.embed": f"{path}.embed_tokens",
-        **stacked("decoder", f"{path}.layers", layers, _DECODER_LAYER),
+        **stacked("decoder", f"{path}.layers", spec.layers, parts),
         "decoder.norm": f"{path}.norm",
         "decoder.head": head,
     }

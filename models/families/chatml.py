@@ -1,4 +1,4 @@
-"""The chat format of Qwen2, which InternVL3 and LLaVA-OneVision share."""
+"""The chat format of Qwen2, which all but SmolVLM2 and VLM4HOI share."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from deixis.runtime.inputs.layout import PromptLayout
 def chatml(checkpoint: Checkpoint, hint: Hint, system: str, gap: str = "", **frames: Any) -> PromptLayout:
     """`gap` follows the last frame. An empty `system` in hint.json leaves that turn out."""
     _, *stops = token_ids(checkpoint, ["<|im_start|>", "<|im_end|>", "<|endoftext|>"])
-    turn = "<|im_start|>system\n{system}<|im_end|>\n" if hint.system != "" else ""
+    turn = "<|im_start|>system\n{system}<|im_end|>\n" * bool(system if hint.system is None else hint.system)
     before, after = hint.around_frames
     return hint.settle(
         PromptLayout,

@@ -1,4 +1,4 @@
-"""InternVL3: an InternViT-300M, a 2×2 pixel shuffle with an MLP, and a Qwen2.5."""
+"""InternVL3 and 3.5: an InternViT-300M, a 2×2 pixel shuffle with an MLP, and a Qwen2.5 or a Qwen3."""
 
 from dataclasses import replace
 from typing import Any
@@ -25,7 +25,7 @@ from deixis.models.families.architecture import (
     text_settings,
 )
 from deixis.models.families.chatml import chatml
-from deixis.models.families.processors import square_pixels
+from deixis.models.families.processors import stretched_pixels
 from deixis.runtime.inputs.sampling import SamplingRule
 
 SYSTEM = (
@@ -58,6 +58,7 @@ _ORIGINAL: KeyMap = (
     (r"multi_modal_projector\.linear_1", "mlp1.1"),
     (r"multi_modal_projector\.linear_2", "mlp1.3"),
 )
+_LANGUAGE_MODELS = {"Qwen2ForCausalLM": "qwen2", "Qwen3ForCausalLM": "qwen3"}
 _NATIVE_LORA = {
     "use_backbone_lora": r"vision_model\..*\.(qkv|proj|fc1|fc2)",
     "use_llm_lora": r"language_model\..*_proj",
@@ -68,7 +69,7 @@ def network(checkpoint: Checkpoint, hint: Hint) -> Network:
     config = _config(checkpoint)
     tower, decoder = config.vision_config, decoder_spec(config.text_config)
     if tower.use_qk_norm or tower.norm_type != "layer_norm" or not tower.use_absolute_position_embeddings:
-        raise InputError(f"{checkpoint.name} has the 6B vision tower. deixis exports InternVL3 up to 14B.")
+        raise InputError(f"{checkpoint.name} has the 6B vision tower. deixis exports InternVL up to 14B.")
     if config.vision_feature_select_strategy != "default":
         raise ValueError("vision_feature_select_strategy must be default")
     layers = layers_used(config.vision_feature_layer, tower.num_hidden_layers)
@@ -91,7 +92,7 @@ def network(checkpoint: Checkpoint, hint: Hint) -> Network:
             "projector.norm": f"{_PROJECTOR}.layer_norm",
             "projector.fc1": f"{_PROJECTOR}.linear_1",
             "projector.fc2": f"{_PROJECTOR}.linear_2",
-            **decoder_modules("model.language_model", decoder.layers),
+            **decoder_modules("model.language_model", decoder),
         },
         tensors={
             "vision.cls": f"{_TOWER}.embeddings.cls_token",
@@ -122,7 +123,7 @@ def network(checkpoint: Checkpoint, hint: Hint) -> Network:
 
 def describe(checkpoint: Checkpoint, hint: Hint) -> Architecture:
     found, config = network(checkpoint, hint), checkpoint.config
-    pixels, notes = square_pixels(checkpoint, hint, found.vision.grid * found.vision.patch, _MEAN, _STD)
+    pixels, notes = stretched_pixels(checkpoint, hint, found.vision.grid * found.vision.patch, _MEAN, _STD)
     if hint.system is None and config.get("system_message") not in (None, SYSTEM):
         notes += (
             "config.json has a system_message of its own, which InternVL's trainer doesn't read. "
@@ -169,14 +170,33 @@ def _is_original(checkpoint: Checkpoint) -> bool:
     return checkpoint.config["model_type"] == "internvl_chat"
 
 
+def _refuse_variants(checkpoint: Checkpoint) -> None:
+    """They share InternVL3.5's name and config, and are other models."""
+    config = checkpoint.config
+    llm = config.get("llm_config") or config.get("text_config") or {}
+    kind = f"{llm.get('model_type')} {llm.get('architectures')}".lower().replace("_", "")
+    variants = {
+        "Flash, which chooses how many tokens each frame gets": any(
+            key.startswith("flash_") and "threshold" in key for key in config
+        ),
+        "GPT-OSS": "gptoss" in kind,
+        "MoE, a mixture of experts": "moe" in kind,
+    }
+    for name in (name for name, found in variants.items() if found):
+        raise InputError(
+            f"{checkpoint.name} is InternVL3.5's variant {name}. Use a dense one, from 1B to 14B."
+        )
+
+
 def _config(checkpoint: Checkpoint) -> Any:
+    _refuse_variants(checkpoint)
     config = checkpoint.config
     if not _is_original(checkpoint):
         return InternVLConfig.from_dict(config)
     tower, llm = config["vision_config"], config["llm_config"]
-    size = tower["image_size"]
+    size, named = tower["image_size"], llm["architectures"][0]
     for key, found, wanted in (
-        ("the language model", llm["architectures"][0], "Qwen2ForCausalLM"),
+        ("the language model", named, named if named in _LANGUAGE_MODELS else " or ".join(_LANGUAGE_MODELS)),
         ("template", config.get("template"), "internvl2_5"),
         ("ps_version", config.get("ps_version", "v1"), "v2"),
         ("force_image_size", config.get("force_image_size") or size, size),
@@ -194,7 +214,7 @@ def _config(checkpoint: Checkpoint) -> Any:
             "hidden_act": tower.get("hidden_act", "gelu"),
             "layer_norm_eps": tower.get("layer_norm_eps", 1e-6),
         },
-        text_config={"model_type": "qwen2", **text_settings(llm)},
+        text_config={"model_type": _LANGUAGE_MODELS[named], **text_settings(llm)},
         downsample_ratio=config.get("downsample_ratio", 0.5),
         vision_feature_layer=config.get("select_layer", -1),
         tie_word_embeddings=False,

@@ -28,7 +28,7 @@ from deixis.models.families.architecture import (
     text_settings,
 )
 from deixis.models.families.chatml import chatml
-from deixis.models.families.processors import square_pixels
+from deixis.models.families.processors import stretched_pixels
 from deixis.runtime.inputs.sampling import SamplingRule
 
 ORIGINAL_CLASS = "LlavaQwenForCausalLM"
@@ -81,7 +81,7 @@ def network(checkpoint: Checkpoint, hint: Hint) -> Network:
             **stacked("vision", f"{_TOWER}.encoder.layers", vision.layers, SIGLIP_LAYER),
             "projector.fc1": f"{_PROJECTOR}.linear_1",
             "projector.fc2": f"{_PROJECTOR}.linear_2",
-            **decoder_modules("model.language_model", decoder.layers),
+            **decoder_modules("model.language_model", decoder),
         },
         tensors={
             "vision.position.weight": f"{_TOWER}.embeddings.position_embedding.weight",
@@ -99,7 +99,7 @@ def network(checkpoint: Checkpoint, hint: Hint) -> Network:
 
 def describe(checkpoint: Checkpoint, hint: Hint) -> Architecture:
     found, size = network(checkpoint, hint), _config(checkpoint).vision_config.image_size
-    pixels, notes = square_pixels(checkpoint, hint, size, (0.5,) * 3, (0.5,) * 3)
+    pixels, notes = stretched_pixels(checkpoint, hint, size, (0.5,) * 3, (0.5,) * 3)
     prompt = chatml(
         checkpoint,
         hint,

@@ -1,4 +1,4 @@
-"""The pixel rule of a model that stretches each frame to a square, when its processor configs disagree.
+"""The pixel rule of a model that stretches each frame to one size, when its processor configs disagree.
 
 transformers' video processors have defaults of their own, which leak into the checkpoints that it saves.
 So the size comes from the model, and the statistics from the image processor or else the training code.
@@ -15,14 +15,14 @@ from deixis.models.checkpoint.locate import Checkpoint
 from deixis.runtime.inputs.pixels import PixelRule
 
 
-def square_pixels(
-    checkpoint: Checkpoint, hint: Hint, size: int, mean: Sequence[float], std: Sequence[float]
+def stretched_pixels(
+    checkpoint: Checkpoint, hint: Hint, size: int, mean: Sequence[float], std: Sequence[float], **more: int
 ) -> tuple[PixelRule, tuple[str, ...]]:
     """`mean` and `std` are the training code's. Also returns a note for each disagreement."""
     configs = {kind: _settings(checkpoint, kind) for kind in ("image", "video")}
     image = configs["image"]
     own = {"mean": image.get("image_mean", mean), "std": image.get("image_std", std)}
-    rule, notes = hint.settle(PixelRule, size=size, filter="bicubic", **own), []
+    rule, notes = hint.settle(PixelRule, size=size, filter="bicubic", **own, **more), []
     for kind, settings in configs.items():
         sides = settings.get("size")
         if (side := sides.get("height", size) if isinstance(sides, dict) else sides or size) != size:

@@ -44,7 +44,7 @@ def network(checkpoint: Checkpoint, hint: Hint) -> Network:
             **stacked("vision", f"{_TOWER}.encoder.layers", tower.num_hidden_layers, SIGLIP_LAYER),
             "vision.norm": f"{_TOWER}.post_layernorm",
             "projector": "model.connector.modality_projection.proj",
-            **decoder_modules("model.text_model", decoder.layers),
+            **decoder_modules("model.text_model", decoder),
         },
         tensors={"vision.position.weight": f"{_TOWER}.embeddings.position_embedding.weight"},
         key_maps=[SAME],

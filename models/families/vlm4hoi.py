@@ -118,7 +118,7 @@ def network(checkpoint: Checkpoint, hint: Hint) -> Network:
             **stacked("vision", "vision.encoder.layers", tower.num_hidden_layers, _VISION_LAYER),
             "vision.norm": "vision.post_layernorm",
             "projector": "llama_proj",
-            **decoder_modules("llama_model.model", decoder.layers, "llama_model.lm_head"),
+            **decoder_modules("llama_model.model", decoder, "llama_model.lm_head"),
         },
         tensors={
             "vision.cls": "vision.embeddings.class_embedding",

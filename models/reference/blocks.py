@@ -37,12 +37,14 @@ class Blocks:
             module: nn.Module = nn.Sequential(
                 self._load(paths["decoder.norm"]), self._load(paths["decoder.head"])
             )
-            return Block(module, {"decoder.head": module.get_submodule("1")}, None)
+            return Block(
+                module, {"decoder.head": module.get_submodule("1")}, None, architecture.decoder.width
+            )
         module = self._load(path := _parent(paths[f"decoder.{number}.norm1"]))
         names = [name for name in architecture.linears if name.startswith(f"decoder.{number}.")]
         linears = {name: module.get_submodule(paths[name].removeprefix(f"{path}.")) for name in names}
         rotary = self._skeleton.get_submodule(_parent(paths["decoder.norm"])).rotary_emb
-        return Block(module, linears, rotary.to(self.device))
+        return Block(module, linears, rotary.to(self.device), architecture.decoder.width)
 
     def _load(self, path: str) -> nn.Module:
         module, source = deepcopy(self._skeleton.get_submodule(path)), self._source
@@ -57,8 +59,10 @@ class Blocks:
 class Block:
     """One block with its weights. After a run, `seen` holds each linear layer's input and output."""
 
-    def __init__(self, module: nn.Module, linears: dict[str, nn.Module], rotary: nn.Module | None) -> None:
-        self._module, self._rotary, self.linears = module, rotary, linears
+    def __init__(
+        self, module: nn.Module, linears: dict[str, nn.Module], rotary: nn.Module | None, width: int
+    ) -> None:
+        self._module, self._rotary, self.linears, self._width = module, rotary, linears, width
         self.is_head = rotary is None
         self.seen: Seen = {}
         for name, linear in linears.items():
@@ -72,9 +76,14 @@ class Block:
         """The block's output. The head's block stops after its norm, which gives the head's input."""
         if self._rotary is None:
             return self._module.get_submodule("0")(hidden)
-        rotations = self._rotary(hidden, places.positions[None])
-        mask = places.mask[None, None]
-        return self._module(hidden[None], attention_mask=mask, position_embeddings=rotations)[0]
+        stream, later = hidden[:, : self._width], hidden[:, self._width :]
+        rotations = self._rotary(stream, places.positions.movedim(0, -1).unsqueeze(-2))
+        result = self._module(
+            stream[None], attention_mask=places.mask[None, None], position_embeddings=rotations
+        )[0]
+        if not later.shape[1]:
+            return result
+        return torch.cat([result + later[:, : self._width], later[:, self._width :]], 1)  # DeepStack.
 
 
 def _record(seen: Seen, name: str, _: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:

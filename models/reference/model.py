@@ -6,6 +6,7 @@ It shares no merging or graph code with the export, so it can catch their faults
 from copy import deepcopy
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from psutil import virtual_memory
@@ -13,6 +14,7 @@ from psutil import virtual_memory
 from deixis.errors import InputError
 from deixis.models.reference.loading import load_model
 from deixis.models.source import Source
+from deixis.runtime.backends.wide_rows import widened
 from deixis.runtime.types import Floats
 
 _SHARE = 0.6
@@ -57,23 +59,22 @@ class Reference:
     def encode_hand(self, joints: Floats) -> Floats:
         if self._adapter is None:
             raise ValueError("this model has no keypoint adapter")
-        return _checked(self._adapter(torch.from_numpy(joints).to(self._device)))
+        tokens = _checked(self._adapter(torch.from_numpy(joints).to(self._device)))
+        return widened(tokens, self._architecture.shape().row_width())
 
     @torch.inference_mode()
     def logits(
         self, embeddings: Floats, last: int = 1, cache: Any = None, positions: NDArray[Any] | None = None
     ) -> Floats:
-        """One row for each of the `last` positions. A `cache` holds the past, and is extended."""
-        inputs = torch.from_numpy(embeddings).to(self._device)[None]
-        places = None if positions is None else torch.from_numpy(positions).long().to(self._device)[None]
-        result = self.model(
-            inputs_embeds=inputs,
-            position_ids=places,
-            cache=cache,
-            use_cache=cache is not None,
-            logits_to_keep=last,
+        """One row for each of the `last` positions. A `cache` holds the past, and is extended.
+
+        `positions` may be left out if there is no past, and the model has no grid of them.
+        """
+        places = np.arange(len(embeddings)) if positions is None else positions
+        rows, at = (torch.from_numpy(each).to(self._device) for each in (embeddings, places.astype(np.int64)))
+        return _checked(
+            self._architecture.decode(self.model, rows, at, last, cache=cache, use_cache=cache is not None)
         )
-        return _checked(result.logits[0])
 
 
 def _checked(tensor: torch.Tensor) -> Floats:

@@ -6,6 +6,7 @@ the sequences one by one.
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,14 +17,14 @@ class Tree:
     """A token is an id, or any other key that stands for an embedding."""
 
     tokens: list[Hashable] = field(default_factory=list)
-    positions: list[int] = field(default_factory=list)
+    positions: list[Any] = field(default_factory=list)
     parents: list[int] = field(default_factory=list)
     _nodes: dict[tuple[int, Hashable], int] = field(default_factory=dict)
 
-    def add(self, sequence: Sequence[Hashable]) -> list[int]:
-        """Returns where each of its tokens lies in the tree."""
+    def add(self, sequence: Sequence[Hashable], positions: Sequence[Any] | None = None) -> list[int]:
+        """Returns where each of its tokens lies in the tree. `positions` are by default their indices."""
         path = [-1]
-        for position, token in enumerate(sequence):
+        for position, token in zip(positions or range(len(sequence)), sequence, strict=True):
             node = self._nodes.setdefault((path[-1], token), len(self.tokens))
             if node == len(self.tokens):
                 self.tokens.append(token)

@@ -21,6 +21,7 @@ from deixis.models.keypoint_adapter import KEYPOINT_ADAPTER, KeypointAdapter
 from deixis.models.reference.loading import load_model
 from deixis.models.source import Source
 from deixis.models.training.packing import Tree, tree_mask
+from deixis.runtime.inputs.positions import positions_of
 from deixis.runtime.inputs.prompt import HAND, VISUAL, Ids
 from deixis.runtime.system.atomic import replacing
 from deixis.runtime.types import Floats, Picture
@@ -87,24 +88,28 @@ class TrainableModel(nn.Module):
 
     def forward(self, examples: Sequence[Example]) -> tuple[torch.Tensor, torch.Tensor]:
         """The summed loss, and for each scored example whether it was right."""
-        device = self.adapter.fc1.weight.device
+        device, shape = self.adapter.fc1.weight.device, self._source.architecture.shape()
         tree, sources = Tree(), dict[bytes, torch.Tensor]()
         places, wanted, scored = list[int](), list[int](), list[int]()
         for example in examples:
-            path = tree.add([*self._keys(example, sources), *example.answer[:-1]])
+            positions = positions_of(np.array([*example.ids, *example.answer[:-1]]), shape.position_grid)
+            path = tree.add([*self._keys(example, sources), *example.answer[:-1]], positions.tolist())
             scored += [len(wanted)] * example.scored
             places += path[-len(example.answer) :]
             wanted += example.answer
         ids = torch.tensor([token if isinstance(token, int) else 0 for token in tree.tokens], device=device)
         text = self.model.get_input_embeddings()(ids)
         rows = [sources[t[0]][t[1]] if isinstance(t, tuple) else text[n] for n, t in enumerate(tree.tokens)]
-        logits = self.model(
-            inputs_embeds=torch.stack(rows)[None],
+        if shape.deepstack:
+            rows = [nn.functional.pad(row, (0, shape.row_width() - len(row))) for row in rows]
+        logits = self._source.architecture.decode(
+            self.model,
+            torch.stack(rows),
+            torch.tensor(tree.positions, device=device),
+            torch.tensor(places, device=device),
             attention_mask=torch.from_numpy(tree_mask(tree.parents)).to(device)[None, None],
-            position_ids=torch.tensor([tree.positions], device=device),
-            logits_to_keep=torch.tensor(places, device=device),
             use_cache=False,
-        ).logits[0]
+        )
         labels = torch.tensor(wanted, device=device)
         loss = nn.functional.cross_entropy(logits.float(), labels, reduction="sum")
         idle = sum(weight.sum() for weight in self.adapter.parameters()) * 0  # A gradient even with no hand.

@@ -73,8 +73,19 @@ def match(
         return changed(source.hint, settings())
 
     progress("Comparing the frames", 0, 1)
-    rules = source.architecture.sampling, source.architecture.pixels
-    frames, pixels, sampled = compare_pictures(saved.pixels, clip, file, *rules)
+    architecture, (height, width) = source.architecture, saved.pixels.shape[2:]
+    resized: Changes = {}
+    if architecture.vision.rope_theta and architecture.pixels.shape[:2] != (
+        height,
+        width,
+    ):  # It takes any size.
+        architecture = source.describe(changed(source.hint, resized := {"resolution": (width, height)}))
+    frames, pixels, sampled = compare_pictures(
+        saved.pixels, clip, file, architecture.sampling, architecture.pixels
+    )
+    if resized and pixels.status in ("same", "mended"):
+        message = f"The sample's frames are {width}×{height}. {pixels.message}"
+        pixels = Finding("pixels", "mended", message, resized | pixels.settings)
     findings += [frames, pixels]
 
     progress("Comparing the prompts", 0, 1)

@@ -36,7 +36,7 @@ def compare_logits(
     model = answerer_on(runner, source)
     slots = [Slot(each.time, hand) for each, hand in zip(sampled.samples, hands, strict=True)]
     ids = model.prompter.build(question, slots, sampled.duration)
-    visual = runner.encode_frames([each.picture for each in sampled.samples])
+    visual = runner.encode_frames(model.pixels.grouped([each.picture for each in sampled.samples]))
 
     def distances(flatten: str) -> tuple[float, float]:
         tokens = (

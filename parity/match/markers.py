@@ -9,8 +9,9 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from deixis.errors import InputError
-from deixis.models.families.architecture import Architecture
+from deixis.models.families.architecture import Architecture, VisionSpec
 from deixis.parity.match.findings import Inexpressible
+from deixis.runtime.inputs.pixels import in_groups
 from deixis.runtime.inputs.prompt import HAND, VISUAL, Ids
 
 VIDEO_END = "«the video's end»"
@@ -20,17 +21,18 @@ _END = -3
 
 @dataclass(frozen=True)
 class Gap:
-    """The text after a frame, up to its hand token if it has one, and the text after that token."""
+    """The text after a frame, up to its first hand token if it has one, and the text after its last."""
 
     text: str
     after_hand: str | None
 
 
-def mark_frames(ids: Ids, frames: int, architecture: Architecture, hands: Sequence[bool]) -> Ids:
+def mark_frames(ids: Ids, architecture: Architecture, hands: Sequence[bool]) -> Ids:
     """Puts `VISUAL` where the sample has its placeholder. That may stand for the `hands` too."""
     each, ending = architecture.vision.tokens, [_END] * len(architecture.prompt.video_end)
+    frames = len(groups := in_groups(hands, architecture.vision.group))
     plain = [VISUAL] * (frames * each) + ending
-    with_hands = [mark for hand in hands for mark in [VISUAL] * each + [HAND] * hand] + ending
+    with_hands = [mark for group in groups for mark in [VISUAL] * each + [HAND] * sum(group)] + ending
     if (count := int((ids == _LLAVAS_PLACEHOLDER).sum())) in (1, frames):  # The model itself expands these.
         repeats = np.where(ids == _LLAVAS_PLACEHOLDER, frames * each // count, 1)
         repeats[np.flatnonzero(ids == _LLAVAS_PLACEHOLDER)[-1]] += len(ending)
@@ -43,23 +45,25 @@ def mark_frames(ids: Ids, frames: int, architecture: Architecture, hands: Sequen
             marked[ids == placeholder] = marks
             return marked
     raise Inexpressible(
-        f"The sample has {count:,} visual tokens, and deixis makes {len(plain):,} of its {frames} frames."
+        f"The sample has {count:,} visual tokens, and deixis makes {len(plain):,} of its {len(hands)} frames."
     )
 
 
 def mark_hands(
-    ids: Ids, each: int, expected: Sequence[bool], possible: Collection[int], given: int | None
+    ids: Ids, vision: VisionSpec, expected: Sequence[bool], possible: Collection[int], given: int | None
 ) -> tuple[Ids, list[bool]]:
     """Puts `HAND` where the sample has its placeholder, and says which frames have one.
 
     That is the `given` id, or else a `possible` or negative one that follows some frames once each.
     """
-    frame = (np.cumsum(ids == VISUAL) - 1) // each
+    picture = (np.cumsum(ids == VISUAL) - 1) // vision.tokens
 
     def pattern(token: int) -> list[bool] | None:
-        after = frame[ids == token].tolist()
-        sound = after and min(after) >= 0 and len(set(after)) == len(after)
-        return [number in after for number in range(len(expected))] if sound else None
+        """Which frame of a pair a lone hand belongs to is taken from `expected`."""
+        after, found = Counter(picture[ids == token].tolist()), list[bool]()
+        for number, group in enumerate(in_groups(expected, vision.group)):
+            found += group if sum(group) == after[number] else [n < after[number] for n in range(len(group))]
+        return found if sum(found) == after.total() > 0 else None
 
     if given is None and HAND not in ids:
         tokens = [t for t in dict.fromkeys(ids.tolist()) if (t in possible or t < _END) and pattern(t)]
@@ -98,7 +102,7 @@ def split_text(ids: Ids, each: int, tokenizer: Tokenizer) -> tuple[str, list[Gap
             as_text(part[part != HAND], tokenizer)
             for part in np.split(between, np.flatnonzero(between == HAND))
         ]
-        gaps.append(Gap(parts[0], parts[1] if len(parts) > 1 else None))
+        gaps.append(Gap(parts[0], parts[-1] if len(parts) > 1 else None))
     return as_text(ids[: starts[0]], tokenizer), gaps
 
 

@@ -53,11 +53,11 @@ def compare_pictures(
         by_index = {sample.index: sample for sample in sampled.samples}
         return replace(sampled, samples=tuple(by_index[index] for index in rule.chosen))
 
-    if theirs.shape[2:] != (pixels.size, pixels.size):
+    if theirs.shape[2:] != pixels.shape[:2]:
         size = f"The sample's frames are {theirs.shape[3]}×{theirs.shape[2]}, and the model's config says"
         return (
             Finding("frames", "unchecked", "Frames of another size can't be compared."),
-            Finding("pixels", "differs", f"{size} {pixels.size}×{pixels.size}."),
+            Finding("pixels", "differs", f"{size} {pixels.size}×{pixels.shape[0]}."),
             view(sampling.with_frames(min(len(theirs), MAX_FRAMES)), pixels),
         )
     frames, sampling = _compare_frames(theirs, clip, view, sampling, pixels)
@@ -88,7 +88,7 @@ def _compare_frames(
             message = (
                 f"The sample's {len(theirs)} pictures are not whole frames of this video. They may be "
                 "cropped, padded, tiled or augmented, or of another video. deixis stretches each frame to "
-                "one square."
+                "one size."
             )
             return Finding("frames", "differs", message), nearest
     changes = {key: value for key, value in rule if value != getattr(given, key)}

@@ -18,8 +18,9 @@ from deixis.parity.match.findings import Changes, Finding, Inexpressible, change
 from deixis.parity.match.markers import as_marked, as_text, mark_frames, mark_hands, split_text
 from deixis.parity.match.sample import Sample
 from deixis.parity.match.templates import Inference, Texts
-from deixis.runtime.inputs.layout import clip_values, frame_values
-from deixis.runtime.inputs.prompt import Ids, Prompter, Question, Slot
+from deixis.runtime.inputs.layout import clip_values, frame_values, group_values
+from deixis.runtime.inputs.pixels import in_groups
+from deixis.runtime.inputs.prompt import Ids, Question, Slot
 from deixis.runtime.inputs.sampled_clip import SampledClip
 
 _TRIES = 8
@@ -31,6 +32,7 @@ _IN_WORDS = {
     "intro": "the sentence about the whole clip",
     "frame_label": "the label of each frame",
     "frame_open": "the text before each frame",
+    "photo_open": "the text before a photo",
     "frame_close": "the text after each frame",
     "newline": "the newline tokens among the visual tokens",
     "hand_open": "the text before a hand token",
@@ -79,7 +81,7 @@ class PromptMatch:
     def build(self, changes: Changes) -> Ids:
         """deixis's prompt with those settings, and with hand tokens where the sample has them."""
         architecture = self._described(changes)
-        prompter = Prompter(architecture.prompt, self.tokenizer.to_str(), architecture.vision.tokens)
+        prompter = architecture.prompter(self.tokenizer.to_str())
         slots = [Slot(each.time, hand) for each, hand in zip(self.sampled.samples, self.hands, strict=True)]
         return as_marked(prompter.build(self.question, slots, self.sampled.duration), architecture)
 
@@ -96,24 +98,28 @@ class PromptMatch:
         for changes in ({}, *({"newline": each} for each in newlines)):
             architecture = self._described(changes)
             try:
-                ids = mark_frames(self.sample.ids, len(self.sampled.samples), architecture, self.hands)
+                ids = mark_frames(self.sample.ids, architecture, self.hands)
             except Inexpressible as error:
                 faults.append(error)
                 continue
             unknown = {token for token in ids.tolist() if token >= self.tokenizer.get_vocab_size()}
             possible = {*self.tokenizer.get_added_tokens_decoder(), *unknown} - set(self.build({}).tolist())
-            given, each = self.sample.hand_token_id, architecture.vision.tokens
-            ids, self.hands = mark_hands(ids, each, self.hands, possible, given)
+            given = self.sample.hand_token_id
+            ids, self.hands = mark_hands(ids, architecture.vision, self.hands, possible, given)
             return changes, ids
         raise faults[0]
 
     def _infer(self, theirs: Ids, known: Changes) -> Changes:
         architecture, samples = self._described(known), self.sampled.samples
         special = [t.content for t in self.tokenizer.get_added_tokens_decoder().values() if t.special]
+        layout, group = architecture.prompt, architecture.vision.group
+        photo = len(samples) == 1 and layout.photo_open is not None
+        firsts = [max(each, key=self.hands.__getitem__) for each in in_groups(range(len(samples)), group)]
         inference = Inference(
-            architecture.prompt,
+            layout.model_copy(update={"frame_open": layout.photo_open}) if photo else layout,
             self.question,
-            [frame_values(index, sample.time) for index, sample in enumerate(samples)],
+            group_values([sample.time for sample in samples], group),
+            [frame_values(index, samples[index].time) for index in firsts],
             clip_values(len(samples), self.sampled.duration),
             re.compile("|".join(map(re.escape, special))),
         )
@@ -121,6 +127,8 @@ class PromptMatch:
         self._refuse_an_answer(theirs, architecture.prompt.stop_ids)
         same_text = self.texts["sample"] == self._text(known)
         for texts in [] if same_text else inference.layouts(first, gaps)[:_TRIES]:
+            if photo and "frame_open" in texts:
+                texts["photo_open"] = texts.pop("frame_open")
             with suppress(InputError, ValidationError):  # Such as braces in the text.
                 for changes in (self._plainest(texts, known, inference), texts):
                     if np.array_equal(self.build(known | changes), theirs):

@@ -1,5 +1,6 @@
 """One input of the model, as the user's own training or evaluation code saved it."""
 
+import math
 import zipfile
 import zlib
 from collections.abc import Mapping
@@ -23,6 +24,7 @@ _NAMES = {
     "pixel_values": ("pixel_values_videos", "pixel_values", "images"),
     "joints": ("joints", "keypoints"),
     "hand_tokens": ("hand_tokens", "hand_embeds"),
+    "grid": ("video_grid_thw", "image_grid_thw"),
     **{name: (name,) for name in ("logits", "labels", "attention_mask", "hand_token_id")},
 }
 
@@ -55,8 +57,13 @@ def read_sample(path: Path) -> Sample:
         raise InputError(
             f"input_ids in {path} must be the integers of one input, not {ids.dtype} {ids.shape}."
         )
+    if (grid := taken["grid"]) is not None:
+        pixels = _frames_of(path, pixels, grid.ravel().tolist())
     if pixels.ndim < 3 or pixels.shape[-3] != 3 or not pixels.size:
-        raise InputError(f"pixel_values in {path} has shape {pixels.shape}, not frames × 3 × height × width.")
+        raise InputError(
+            f"pixel_values in {path} has shape {pixels.shape}, not frames × 3 × height × width. "
+            "If those are patches, save their video_grid_thw too."
+        )
 
     def rows(name: str, width: int | None = None) -> Floats | None:
         if (values := taken[name]) is None:
@@ -83,6 +90,19 @@ def read_sample(path: Path) -> Sample:
         logits=None if logits is None else logits[min(prompt[-1], len(logits) - 1)],
         unused=list(arrays),
     )
+
+
+def _frames_of(path: Path, patches: NDArray[Any], grid: list[int]) -> NDArray[Any]:
+    """Qwen3-VL's processor gives patches of two frames, in squares of four. It repeats an odd last frame."""
+    side = math.isqrt(patches.shape[-1] // 6) if patches.ndim else 0
+    if len(grid) != 3 or patches.size != math.prod(grid) * 6 * side**2 or grid[1] % 2 or grid[2] % 2:
+        raise InputError(
+            f"pixel_values in {path} must be the patches of one video or photo, as its grid {grid} has them."
+        )
+    pairs, rows, columns = grid
+    cut = patches.reshape(pairs, rows // 2, columns // 2, 2, 2, 3, 2, side, side)
+    frames = cut.transpose(0, 6, 5, 1, 3, 7, 2, 4, 8).reshape(-1, 3, rows * side, columns * side)
+    return frames[:-1] if len(frames) and np.array_equal(frames[-1], frames[-2]) else frames
 
 
 def _positions(

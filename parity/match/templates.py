@@ -15,7 +15,7 @@ Values = dict[str, str]
 Texts = dict[str, str]
 """Some of a `PromptLayout`'s fields."""
 
-_NUMBER = re.compile(r"(\d\d:\d\d|\d+)")
+_NUMBER = re.compile(r"(\d\d:\d\d|\d+\.\d(?!\d)|\d+)")
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,8 @@ class Inference:
     layout: PromptLayout
     question: Question
     frames: Sequence[Values]
+    hands: Sequence[Values]
+    """For each of `frames`. Of a pair, they are those of its first frame with a hand."""
     clip: Values
     special: re.Pattern[str]
     """Matches any of the tokenizer's special tokens."""
@@ -49,7 +51,7 @@ class Inference:
         after = _template(
             [(gap.after_hand, values) for gap, values in inner if gap.after_hand is not None], "frames"
         )
-        with_hand = (pair for pair in zip(gaps, self.frames, strict=True) if pair[0].after_hand is not None)
+        with_hand = (pair for pair in zip(gaps, self.hands, strict=True) if pair[0].after_hand is not None)
         before = _template([(gap.text, values) for gap, values in with_hand], "hands")
         seen = [each for each in (bare, after) if each is not None]
         for opener in _suffixes(seen[0] if seen else now.frame_open):
@@ -156,7 +158,7 @@ def _template(texts: Sequence[tuple[str, Values]], what: str) -> str | None:
         if set(PLACEHOLDER.findall(template)) - set(values) or fill(template, **values) != text:
             raise Inexpressible(
                 f"The text around the sample's {what} changes by more than the frame's number, index or time "
-                f"as mm:ss: it is {texts[0][0]!r} in one place and {text!r} in another."
+                f"as mm:ss or in seconds: it is {texts[0][0]!r} in one place and {text!r} in another."
             )
     return template
 

@@ -131,8 +131,10 @@ class Evaluator:
         """With `like`, the hands are those that the other side was given."""
         model = self.answerer
         if self.protocol.blind:  # With no frame at all, a model may not even reply with a letter.
-            grey = np.full((model.pixels.size, model.pixels.size, 3), 128, np.uint8)
-            return [SampledClip((SampledFrame(0, 0, grey, None, (len(grey), len(grey))),), 0)] * len(items)
+            grey = np.full((*model.pixels.shape[:2], 3), 128, np.uint8)
+            return [SampledClip((SampledFrame(0, 0, grey, None, (grey.shape[1], len(grey))),), 0)] * len(
+                items
+            )
         sampled_clips = self.viewer.view(
             items[0].video, items, hands=like is None or bool(self.protocol.pointing)
         )
@@ -184,11 +186,10 @@ class Evaluator:
         )
 
     def _streamed(self, sampled: SampledClip, visual: Sequence[Embeddings], question: Question) -> Floats:
-        window, samples = Window(self.answerer, len(visual), self.gate), sampled.samples
-        for sample, tokens in zip(
-            (s for s in samples if self.gate.keeps_picture(s.hand)), visual, strict=True
-        ):
-            window.add(sample, tokens)
+        samples = [sample for sample in sampled.samples if self.gate.keeps_picture(sample.hand)]
+        window, tokens = Window(self.answerer, len(samples), self.gate), iter(visual)
+        for sample in samples:
+            window.add(sample, None if window.picture_for(sample) is None else next(tokens))
             while window.work():
                 pass
         return window.prefill(question)[0]

@@ -80,8 +80,8 @@ def find_blame(
             alone = model.prefill(ids, visual, hands)
             found[part].append(kl(logits, alone))
             part = "vision encoder"
-            if len(sampled.samples) == len(visual):
-                ours = model.runner.encode_frames([sample.picture for sample in sampled.samples])
+            if len(pictures := model.pixels.grouped([s.picture for s in sampled.samples])) == len(visual):
+                ours = model.runner.encode_frames(pictures)
                 found[part].append(kl(alone, model.prefill(ids, ours, hands)))
             part = "keypoint adapter"
             if model.hands.adapter:

@@ -6,18 +6,19 @@ from copy import copy
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
 from deixis.errors import InputError, MismatchError
 from deixis.runtime.backends.segments import Embeddings, Piece, Segment, chunks, token_count
+from deixis.runtime.backends.wide_rows import WideTable, widened
 from deixis.runtime.bundle.files import Bundle, Flavour
 from deixis.runtime.bundle.manifest import Shape
 from deixis.runtime.hands.networks import HandGraph, Network, onnx_network
+from deixis.runtime.inputs.positions import Positions as Positions
+from deixis.runtime.inputs.positions import grid_positions
 from deixis.runtime.types import Floats, Picture, Progress, Table
 
 VISION_ENCODER, KEYPOINT_ADAPTER = "vision encoder", "keypoint adapter"
 
-Positions = NDArray[np.int32]
 Steps = list[Sequence[Segment]]
 """A prompt, and then each token that is fed back."""
 
@@ -38,11 +39,13 @@ class Runner(ABC):
     """For a GPU: a file that exists once the bundle has matched its golden data there."""
 
     def __init__(self, shape: Shape, table: Table) -> None:
-        self.shape, self.table = shape, table
+        self.shape, self.table = shape, WideTable(table, shape.row_width()) if shape.deepstack else table
         self.chunk, self.batch = shape.chunk, shape.batch
         self.guard: Callable[[], None] = lambda: None
         """Called before and after work on the weights. It raises if their files have changed."""
         self._length = 0
+        self._following = np.zeros(shape.context + 1, np.int32)
+        """With a grid of positions: the next token's position, for each length of the sequence."""
         self._first: Runner | None = None  # It owns the weights, so a later sequence keeps it alive.
 
     @property
@@ -66,6 +69,7 @@ class Runner(ABC):
         """Extends the sequence, and returns its last token's logits.
 
         `positions` has each new token's rotary position, which by default is its index in the cache.
+        A model with a `position_grid` has three for each token, which by default follow from the frames.
         Logits that are not finite are an error, and empty the cache. Any other failure leaves it as it was.
         """
         start, count, context = self._length, token_count(segments), self.shape.context
@@ -73,8 +77,10 @@ class Runner(ABC):
             raise InputError(
                 f"{start + count:,} tokens don't fit the context of {context:,}. Use fewer frames."
             )
-        positions = np.array(np.arange(start, start + count) if positions is None else positions, np.int32)
-        if not count or positions.shape != (count,) or not 0 <= positions.min() <= positions.max() < context:
+        grid = self.shape.position_grid
+        positions = np.array(self._positions(segments, count) if positions is None else positions, np.int32)
+        wanted = (count, 3) if grid else (count,)
+        if not count or positions.shape != wanted or not 0 <= positions.min() <= positions.max() < context:
             raise ValueError(f"expected one or more tokens, each with a position from 0 to {context - 1}")
         for number, pieces in enumerate(chunks(segments, self.chunk)):
             self.guard()
@@ -90,7 +96,16 @@ class Runner(ABC):
                     self.read(segment)  # It raises if the fault is an encoder's.
             finite(logits, "decoder")
         self._length = start + count
+        if grid:
+            self._following[start + 1 : self._length + 1] = np.maximum.accumulate(positions.max(1)) + 1
         return logits
+
+    def _positions(self, segments: Sequence[Segment], count: int) -> Positions:
+        if (grid := self.shape.position_grid) is None:
+            return np.arange(self._length, self._length + count, dtype=np.int32)
+        sizes = np.array([each.count if isinstance(each, Embeddings) else 1 for each in segments], int)
+        visual = np.repeat(sizes == self.shape.tokens_per_frame, sizes)
+        return grid_positions(visual, grid, int(self._following[self._length]))
 
     def truncate(self, length: int) -> None:
         if not 0 <= length <= self._length:
@@ -103,12 +118,13 @@ class Runner(ABC):
 
     def place(self, rows: Floats) -> Embeddings:
         """A handle to rows that were made elsewhere, such as the full-precision model's."""
-        return self._place(np.ascontiguousarray(rows, np.float32).reshape(-1, self.shape.width), "embeddings")
+        wide = widened(np.atleast_2d(rows), self.shape.row_width())
+        return self._place(np.ascontiguousarray(wide, np.float32).reshape(-1, wide.shape[-1]), "embeddings")
 
     def new_sequence(self) -> "Runner":
         """Another, empty sequence on the same weights. The two must take turns."""
         other = copy(self)
-        other._length, other._first = 0, self
+        other._length, other._first, other._following = 0, self, np.zeros_like(self._following)
         other._new_cache()
         return other
 

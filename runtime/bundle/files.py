@@ -99,7 +99,8 @@ class Bundle:
 
     def prompter(self) -> Prompter:
         tokenizer = self.path(TOKENIZER).read_text(encoding="utf-8")
-        return Prompter(self.manifest.layout, tokenizer, self.manifest.shape.tokens_per_frame)
+        manifest = self.manifest
+        return Prompter(manifest.layout, tokenizer, manifest.shape.tokens_per_frame, manifest.pixels.group)
 
     def embeddings(self) -> Table:
         """Mapped, since a prompt reads only a few of its rows."""

@@ -10,8 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import TypeAdapter
 
+from deixis.runtime.inputs.pixels import PixelRule
 from deixis.runtime.inputs.prompt import Ids, Prompter, Question, Slot, Tokens
-from deixis.runtime.types import Floats, Settings
+from deixis.runtime.types import Floats, Picture, Settings
 
 
 class Probe(Settings):
@@ -25,7 +26,9 @@ class Probe(Settings):
     """The reference's first greedy tokens, fed back one at a time."""
 
     def ids(self, prompter: Prompter) -> Ids:
-        slots = [Slot(time, hand is not None) for time, hand in enumerate(self.hands)]
+        """If frames come in pairs, each picture stands for a pair, whose second frame has the hand."""
+        hands = [each for hand in self.hands for each in [None] * (prompter.group - 1) + [hand]]
+        slots = [Slot(time, hand is not None) for time, hand in enumerate(hands)]
         return prompter.build(Question(self.question, self.options), slots, len(slots))
 
     def tokens(self, visual: Sequence[Tokens], hands: Sequence[Tokens]) -> tuple[list[Tokens], list[Tokens]]:
@@ -59,6 +62,13 @@ class Golden:
 
     def save(self, path: Path) -> None:
         np.savez_compressed(path, **self.arrays())
+
+
+def encoder_inputs(pictures: NDArray[np.uint8], pixels: PixelRule) -> list[Picture]:
+    """One for each golden picture. In a pair, the next picture follows it."""
+    resized = [pixels.resize(picture) for picture in pictures]
+    steps = [(first + step) % len(resized) for first in range(len(resized)) for step in range(pixels.group)]
+    return pixels.grouped([resized[at] for at in steps])
 
 
 def golden_from(arrays: Mapping[str, Any]) -> Golden:

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import Field, PositiveInt, StringConstraints, ValidationError
+from pydantic import Field, NonNegativeInt, PositiveInt, StringConstraints, ValidationError
 
 from deixis.devices.memory import Batching, batching
 from deixis.errors import InputError, explain
@@ -59,6 +59,7 @@ class Shape(Settings):
     kv_heads: PositiveInt
     head_size: PositiveInt
     tokens_per_frame: PositiveInt
+    """Or for each pair, if the encoder takes frames in pairs."""
     context: PositiveInt
     chunk: PositiveInt
     """The most tokens in one step of prefill."""
@@ -67,6 +68,14 @@ class Shape(Settings):
     """The most frames in one run of the vision encoder."""
     activation_bytes: tuple[PositiveInt, PositiveInt] | None = None
     """What each token of a chunk and each frame of a batch take on a GPU, if it may choose how many."""
+    deepstack: NonNegativeInt = 0
+    """How many of the first layers have more of a visual token added after them."""
+    position_grid: tuple[PositiveInt, PositiveInt] | None = None
+    """The rows and columns of a frame's tokens, if each token has a position in time, row and column."""
+
+    def row_width(self, layer: int = 0) -> int:
+        """The numbers that go into a layer for each token: the stream, and all that is still to be added."""
+        return self.width * (1 + max(self.deepstack - layer, 0))
 
     def batching(self, gpu_gb: float) -> Batching:
         """The chunk and the batch on a GPU with that much memory."""

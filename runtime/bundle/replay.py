@@ -8,7 +8,7 @@ from deixis.errors import MismatchError
 from deixis.runtime.backends.runner import Runner, Steps
 from deixis.runtime.backends.segments import Embeddings
 from deixis.runtime.bundle.files import GOLDEN, Bundle
-from deixis.runtime.bundle.golden import Golden, read_golden
+from deixis.runtime.bundle.golden import Golden, encoder_inputs, read_golden
 from deixis.runtime.hands.registry import hand_graphs
 from deixis.runtime.inputs.prompt import interleave
 from deixis.runtime.scores import kl, relative_error
@@ -94,7 +94,7 @@ def _measure_vision(
     bundle: Bundle, golden: Golden, runner: Runner
 ) -> tuple[list[Embeddings], list[_Measured]]:
     manifest = bundle.manifest
-    frames = runner.encode_frames([manifest.pixels.resize(picture) for picture in golden.pictures])
+    frames = runner.encode_frames(encoder_inputs(golden.pictures, manifest.pixels))
     visual = np.stack([runner.read(frame) for frame in frames])
     tokens = (each.reshape(-1, manifest.shape.width) for each in (golden.visual, visual))
     worst_frame, worst_token = (

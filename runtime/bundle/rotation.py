@@ -44,10 +44,10 @@ class Rotation(Settings):
     width: PositiveInt
 
     def apply(self, rows: Floats) -> Floats:
-        """From the plain model's stream to the rotated one's, along the last axis."""
+        """From the plain model's stream to the rotated one's, along the last axis. That may hold several."""
         signs, across = _factors(self.seed, self.width)
-        blocks = mix_blocks(rows * signs, block := block_of(self.width)).reshape(-1, len(across), block)
-        return (across @ blocks).reshape(rows.shape)
+        blocks = mix_blocks(rows.reshape(-1, self.width) * signs, block := block_of(self.width))
+        return (across @ blocks.reshape(-1, len(across), block)).reshape(rows.shape)
 
 
 @cache

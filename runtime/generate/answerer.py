@@ -95,7 +95,8 @@ class Answerer:
     ) -> tuple[list[Embeddings], list[Embeddings]]:
         """The frames and the hands that the prompt has places for."""
         stand_in = Reuser(Content, self.reuse)
-        frames = [stand_in(sample.picture) for sample in sampled.samples if gate.keeps_picture(sample.hand)]
+        kept = [sample.picture for sample in sampled.samples if gate.keeps_picture(sample.hand)]
+        frames = [stand_in(picture) for picture in self.pixels.grouped(kept)]
         new = [frame for frame in dict.fromkeys(frames) if frame not in self._frames]
         for start in range(0, len(new), self.runner.batch):
             progress("Encoding frames", start, len(new))

@@ -1,21 +1,24 @@
 """The prompt layout: all the text around the question, the frames and the hand tokens, as data."""
 
 import re
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Literal
 
 from pydantic import Field, PositiveInt, model_validator
 
+from deixis.runtime.inputs.pixels import in_groups
 from deixis.runtime.types import Settings
 
 PLACEHOLDER = re.compile(r"\{(\w+)\}")
 
 _CLIP = {"count", "count_words", "duration"}
-_FRAME = {"number", "index", "timestamp"}
+_FRAME = {"number", "index", "timestamp", "seconds"}
 _ALLOWED = {
     "opening": {"system", "question"},
     "intro": _CLIP,
     "frame_open": _FRAME,
+    "photo_open": _FRAME,
     "frame_close": _FRAME,
     "hand_open": _FRAME,
     "hand_close": _FRAME,
@@ -36,6 +39,7 @@ _TENS = ["twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ni
 class PromptLayout(Settings):
     """A prompt is `opening`, `intro`, each frame, each hand after its frame, and `closing`.
 
+    Frames that the encoder takes together are written as one, at their mean time, and then each one's hand.
     Each later turn of a conversation adds `follow_up`, with the last answer and the next question.
     A multiple-choice question is followed by `options_label`, each `option` and the `instruction`. Its
     prompt ends in `answer_prefix`, and the options are scored by the tokens of `answer_letter`.
@@ -45,6 +49,8 @@ class PromptLayout(Settings):
     opening: str
     intro: str = ""
     frame_open: str
+    photo_open: str | None = None
+    """In place of `frame_open`, if the prompt has a single frame."""
     frame_close: str = ""
     hand_open: str = "\nKeypoint-{number}: "
     hand_close: str = ""
@@ -66,7 +72,7 @@ class PromptLayout(Settings):
     @model_validator(mode="after")
     def _check_placeholders(self) -> "PromptLayout":
         for field, allowed in _ALLOWED.items():
-            for name in PLACEHOLDER.findall(getattr(self, field)):
+            for name in PLACEHOLDER.findall(getattr(self, field) or ""):
                 if name not in allowed:
                     choices = ", ".join(f"{{{each}}}" for each in sorted(allowed)) or "none"
                     raise ValueError(f"unknown placeholder {{{name}}}; that text takes: {choices}")
@@ -96,7 +102,15 @@ def clip_values(count: int, duration: float) -> dict[str, str]:
 
 def frame_values(index: int, time: float) -> dict[str, str]:
     minutes, seconds = divmod(int(time), 60)
-    return {"number": str(index + 1), "index": str(index), "timestamp": f"{minutes:02d}:{seconds:02d}"}
+    times = {"timestamp": f"{minutes:02d}:{seconds:02d}", "seconds": f"{time:.1f}"}
+    return {"number": str(index + 1), "index": str(index), **times}
+
+
+def group_values(times: Sequence[float], size: int) -> list[dict[str, str]]:
+    """For each group of `size` frames."""
+    return [
+        frame_values(index, (each[0] + each[-1]) / 2) for index, each in enumerate(in_groups(times, size))
+    ]
 
 
 def in_words(number: int) -> str:

@@ -13,7 +13,14 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from deixis.errors import InputError
-from deixis.runtime.inputs.layout import PLACEHOLDER, PromptLayout, clip_values, fill, frame_values
+from deixis.runtime.inputs.layout import (
+    PLACEHOLDER,
+    PromptLayout,
+    clip_values,
+    fill,
+    frame_values,
+    group_values,
+)
 from deixis.runtime.types import Floats, Table
 
 VISUAL = -1
@@ -73,8 +80,11 @@ class Prompter:
     Only the layout can write a special token: in a question, `<image>` is seven characters.
     """
 
-    def __init__(self, layout: PromptLayout, tokenizer_json: str, tokens_per_frame: int) -> None:
-        self.layout = layout
+    def __init__(
+        self, layout: PromptLayout, tokenizer_json: str, tokens_per_frame: int, group: int = 1
+    ) -> None:
+        """`group` frames share their visual tokens."""
+        self.layout, self.group = layout, group
         self._tokens_per_frame = tokens_per_frame
         self._tokenizer = _parsed(tokenizer_json)
         added = self._tokenizer.get_added_tokens_decoder()
@@ -132,15 +142,16 @@ class Prompter:
         asked = self._asked(questions[0])
         yield from self._render(layout.opening, system=layout.system, question=asked)
         yield from self._render(layout.intro, **clip_values(len(slots), duration))
-        for index, slot in enumerate(slots):
-            values = frame_values(index, slot.time)
-            yield from self._render(layout.frame_open, **values)
+        opener = layout.frame_open if len(slots) > 1 or layout.photo_open is None else layout.photo_open
+        for number, shared in enumerate(group_values([slot.time for slot in slots], self.group)):
+            yield from self._render(opener, **shared)
             yield [VISUAL] * self._tokens_per_frame
-            yield from self._render(layout.frame_close, **values)
-            if slot.hand:
-                yield from self._render(layout.hand_open, **values)
-                yield [HAND]
-                yield from self._render(layout.hand_close, **values)
+            yield from self._render(layout.frame_close, **shared)
+            for index, slot in enumerate(slots[(first := number * self.group) : first + self.group], first):
+                if slot.hand:
+                    yield from self._render(layout.hand_open, **(values := frame_values(index, slot.time)))
+                    yield [HAND]
+                    yield from self._render(layout.hand_close, **values)
         if layout.video_end:
             yield list(layout.video_end)
         yield from self._render(layout.closing, question=asked)

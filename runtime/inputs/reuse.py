@@ -50,7 +50,8 @@ class Reuser(Generic[Tokens]):
 
 
 def _cells(picture: Picture) -> np.ndarray:
-    return cv2.resize(picture.astype(np.int16), (_CELLS, _CELLS), interpolation=cv2.INTER_AREA)
+    frames = np.dsplit(picture.astype(np.int16), picture.shape[2] // 3)
+    return np.dstack([cv2.resize(each, (_CELLS, _CELLS), interpolation=cv2.INTER_AREA) for each in frames])
 
 
 def check_reuse(levels: float) -> None:

@@ -13,7 +13,7 @@ from deixis.runtime.types import Settings
 
 MAX_FRAMES = 512
 
-Spacing = Literal["ends", "starts", "centres", "middles", "segments"]
+Spacing = Literal["ends", "starts", "centres", "middles", "segments", "rounded"]
 _END_SLACK = 1.0
 
 
@@ -38,6 +38,7 @@ class SamplingRule(Settings):
     """`ends` includes the first and last frame; `starts` and `centres` take one frame from equal bins.
 
     `middles` and `segments` are centres too, rounded as in InternVL's training code and in its README.
+    `rounded` is `ends` with the nearest frame in place of the one before, as in Qwen3-VL.
     """
 
     frames: int = Field(default=32, ge=1, le=MAX_FRAMES)
@@ -54,6 +55,8 @@ class SamplingRule(Settings):
             return list(range(total))
         if self.spacing == "ends":
             return np.linspace(0, total - 1, self.frames, dtype=int).tolist()
+        if self.spacing == "rounded":
+            return np.linspace(0, total - 1, self.frames).round().astype(int).tolist()
         if self.spacing == "middles":
             edges = np.linspace(0, total, self.frames + 1).astype(int)
             return ((edges[:-1] + edges[1:] - 1) // 2).tolist()

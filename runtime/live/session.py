@@ -237,14 +237,14 @@ class Session:
             sample = with_arrow(sample, self.gate)
         elif self._cue == "zoom" and self.gate.passes(sample.hand):
             closer = close_up(sample, arrival.frame.picture, model.pixels)
-        try:
-            visual = self._encode(sample.picture)
-        except Interrupted:
-            self._intake.put_back(arrival)
-            raise
         if arrival.epoch != self._window_epoch:
             self._window.clear()
             self._window_epoch = arrival.epoch
+        try:
+            visual = None if (picture := self._window.picture_for(sample)) is None else self._encode(picture)
+        except Interrupted:
+            self._intake.put_back(arrival)
+            raise
         self._window.add(sample, visual, arrival.arrived, closer)
         model.runner.wait()
         self._encoded += 1

@@ -34,7 +34,9 @@ def swap_sine_and_cosine_in(flavour):
 
 
 def flatten_by_axis(monkeypatch, build=onnx_writer.build_adapter):
-    monkeypatch.setattr(onnx_writer, "build_adapter", lambda g, a: setattr(a, "by_axis", True) or build(g, a))
+    monkeypatch.setattr(
+        onnx_writer, "build_adapter", lambda g, a, w: setattr(a, "by_axis", True) or build(g, a, w)
+    )
 
 
 def drop_the_mask(monkeypatch, attend=Layers.attend):

@@ -34,6 +34,8 @@ def test_a_seed_means_the_same_rotation_in_every_release():
         ("internvl-hf", {}),
         ("onevision-hf", {}),
         ("vlm4hoi", {}),
+        ("internvl3.5-hf", {}),
+        ("qwen3-vl", {}),
     ],
 )
 def test_unquantized_it_answers_as_the_plain_model(

@@ -56,7 +56,9 @@ def swap_the_colour_channels(monkeypatch, tensor=Source.tensor):
 
 
 def flatten_the_joints_by_axis(monkeypatch, build=onnx_writer.build_adapter):
-    monkeypatch.setattr(onnx_writer, "build_adapter", lambda g, a: setattr(a, "by_axis", True) or build(g, a))
+    monkeypatch.setattr(
+        onnx_writer, "build_adapter", lambda g, a, w: setattr(a, "by_axis", True) or build(g, a, w)
+    )
 
 
 def leave_out_the_hand_tokens(monkeypatch):

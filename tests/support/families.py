@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -147,10 +148,12 @@ def internvl_hf(folder, key_bias=None, size=56, patch=7, **llm):
     return Case(folder / "model", adapter, lambda p: video(np.stack(p))["pixel_values_videos"][0], run)
 
 
-def internvl_original(folder, lora="native"):
+def internvl_original(folder, lora="native", qwen3=False):
     """`lora` is the trainer's own, or a PEFT adapter on the whole model."""
     rope = {"rope_theta": 1e6, "rope_scaling": {"factor": 2.0, "rope_type": "dynamic", "type": "dynamic"}}
-    llm = hf.Qwen2ForCausalLM(hf.Qwen2Config(**LLM, **json.loads(json.dumps(rope))))
+    rope = {"rope_theta": 1e6, "rope_scaling": None, "head_dim": 64} if qwen3 else rope
+    kind = hf.Qwen3ForCausalLM if qwen3 else hf.Qwen2ForCausalLM
+    llm = kind(kind.config_class(**LLM, **json.loads(json.dumps(rope))))
     model = randomize(native.InternVlChat(llm, 64, 128, 2, 2, 56, 7))
     adapter, saved, ranks = make_adapter(folder / "adapter"), folder / "model", {}
     vision = ["attn.qkv", "attn.proj", "mlp.fc1", "mlp.fc2"]
@@ -176,7 +179,7 @@ def internvl_original(folder, lora="native"):
             "model_type": "intern_vit_6b",
             "num_experts": 8,
         },
-        "llm_config": {**LLM, **rope, "architectures": ["Qwen2ForCausalLM"], "sliding_window": None},
+        "llm_config": {**LLM, **rope, "architectures": [kind.__name__], "sliding_window": None},
         **{
             "select_layer": -1,
             "ps_version": "v2",
@@ -322,6 +325,8 @@ MAKERS = {
     "internvl-hf": internvl_hf,
     "internvl-native": internvl_original,
     "internvl-peft": lambda folder: internvl_original(folder, "peft"),
+    "internvl3.5-hf": partial(internvl_hf, model_type="qwen3", head_dim=64),
+    "internvl3.5-native": partial(internvl_original, qwen3=True),
     "onevision-hf": onevision_hf,
     "onevision-original": onevision_original,
     "vlm4hoi": vlm4hoi,

@@ -24,6 +24,7 @@ from deixis.runtime.backends.gguf.library import llama, logged
 _LAYER = {
     **{"norm1": "attn_norm", "q": "attn_q", "k": "attn_k", "v": "attn_v", "o": "attn_output"},
     **{"norm2": "ffn_norm", "gate": "ffn_gate", "up": "ffn_up", "down": "ffn_down"},
+    **{"q_norm": "attn_q_norm", "k_norm": "attn_k_norm"},
 }
 _WORKING_BYTES = 1 << 28
 
@@ -62,6 +63,9 @@ def write_llm(path: Path, job: Job) -> None:
         writer.add_value_length(spec.head_size)
         writer.add_rope_dimension_count(spec.head_size)
         writer.add_rope_freq_base(spec.rope_theta)
+        if spec.rope_sections:
+            writer.add_rope_dimension_sections([*spec.rope_sections, 0])
+            writer.add_num_deepstack_layers(len(source.architecture.vision.deepstack))
         writer.add_layer_norm_rms_eps(spec.eps)
         writer.add_vocab_size(spec.vocabulary)
         add_vocabulary(writer, source)

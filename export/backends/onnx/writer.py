@@ -52,7 +52,7 @@ def write_encoders(folder: Path, job: Job, flavours: Sequence[type[Layers]]) -> 
     _write_embeddings(job.source, folder, half=not job.exact)
     if (adapter := job.source.keypoint_adapter) is not None:
         graph = Graph(WeightFile(folder / f"{ADAPTER}.data"), CudaLayers.opset)
-        build_adapter(graph, adapter)
+        build_adapter(graph, adapter, job.source.architecture.shape().row_width())
         graph.save(folder / ADAPTER)
     job.progress("Writing the vision encoder", 0, 1)
     return write_graphs(folder, job, VISION, build_vision, flavours)

@@ -63,7 +63,7 @@ class Decoder:
                 f"llama.cpp can't hold {shape.context:,} tokens: {log.reason}. Export a smaller --context."
             )
         owner.callback(api.llama_free, self._context)
-        self._memory = api.llama_get_memory(self._context)
+        self._memory, self._length = api.llama_get_memory(self._context), 0
 
     def clear(self) -> None:
         self._api.llama_memory_clear(self._memory, True)
@@ -71,11 +71,18 @@ class Decoder:
     def step(self, rows: Floats, past: int, positions: Positions, last: bool) -> Floats:
         """The rows go in as one block. Only the `last` chunk runs the head, and waits for a GPU."""
         api, wanted = self._api, np.zeros(len(rows), np.int8)
-        first = self._first_position if past else int(positions[0])
-        if not np.array_equal(positions, first + past + np.arange(len(rows))):
-            raise ValueError("llama.cpp takes only consecutive positions")
-        api.llama_memory_seq_rm(self._memory, 0, first + past if past else 0, -1)
-        self._first_position, wanted[-1] = first, last
+        wanted[-1] = last
+        if self._shape.position_grid:
+            if past < self._length:  # Otherwise this chunk may go on with a frame, whose tokens share a time.
+                api.llama_memory_seq_rm(self._memory, 0, int(positions[0, 0]) if past else 0, -1)
+            positions = np.vstack([positions.T, np.zeros(len(rows))]).astype(np.int32, order="C")
+        else:
+            first = self._first_position if past else int(positions[0])
+            if not np.array_equal(positions, first + past + np.arange(len(rows))):
+                raise ValueError("llama.cpp takes only consecutive positions")
+            api.llama_memory_seq_rm(self._memory, 0, first + past if past else 0, -1)
+            self._first_position = first
+        self._length = past + len(rows)
         batch = api.llama_batch(
             n_tokens=len(rows),
             embd=rows.ctypes.data_as(ctypes.POINTER(ctypes.c_float)),

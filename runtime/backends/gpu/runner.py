@@ -40,7 +40,7 @@ class GpuRunner(Runner):
 
     def __init__(self, bundle: Bundle, driver: Driver) -> None:
         super().__init__(bundle.manifest.shape, bundle.embeddings())
-        self._pixels, self._row_bytes = bundle.manifest.pixels, 4 * self.shape.width
+        self._pixels, self._row_bytes = bundle.manifest.pixels, 4 * self.shape.row_width()
         self._stream = Stream(driver, STAGING)
         self._close = weakref.finalize(self, self._stream.close)
 
@@ -104,14 +104,16 @@ class GpuRunner(Runner):
 
     def _step(self, pieces: Sequence[Piece], past: int, positions: Positions, last: bool) -> None:
         self._stream.enter()
-        new, width, programs = len(positions), self.shape.width, self._programs
+        new, programs = len(positions), self._programs
         source, target = (self._buffer(name, self.chunk * self._row_bytes) for name in ("rows", "hidden"))
         self._interleave(pieces, source)
         logits = Tensor(self._buffer("logits", 4 * self.shape.vocabulary), (1, self.shape.vocabulary))
         shared = {**self._place_tokens(past, positions), **self._cache.bindings(past, new), "logits": logits}
         for part in programs.decoder:
+            rows = Tensor(source, (new, part.tensors["embeddings"].shape[1]))
+            width = part.tensors["hidden"].shape[1] if "hidden" in part.tensors else 0
             hidden = Tensor(target, (1 if part is programs.decoder[-1] else new, width))
-            part.enqueue({**shared, "embeddings": Tensor(source, (new, width)), "hidden": hidden})
+            part.enqueue({**shared, "embeddings": rows, "hidden": hidden})
             source, target = target, source
         self._cache.commit(past, new)
         if last and programs.head is not None:
@@ -134,7 +136,7 @@ class GpuRunner(Runner):
             if name == "total":  # GroupQueryAttention reads it on the host.
                 bindings[name] = array
                 continue
-            most = self.chunk * (padded(self.shape.context) + self.chunk if name == "mask" else 1)
+            most = self.chunk * (padded(self.shape.context) + self.chunk if name == "mask" else 3)
             bindings[name] = Tensor(address := self._buffer(name, 4 * most), array.shape)
             self._stream.upload(address, array)
         return bindings
@@ -144,7 +146,7 @@ class GpuRunner(Runner):
 
     def _read(self, embeddings: Embeddings) -> Floats:
         self._stream.enter()
-        return self._stream.download(embeddings.rows, (embeddings.count, self.shape.width))
+        return self._stream.download(embeddings.rows, (embeddings.count, self.shape.row_width()))
 
     def _place(self, rows: Floats, origin: str) -> Embeddings:
         self._stream.enter()

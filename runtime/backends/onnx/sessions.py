@@ -135,4 +135,4 @@ def _sample_inputs(session: Session) -> dict[str, Any]:
         each.name: np.zeros([_SAMPLE_SIZES.get(size, size) for size in each.shape], dtype_of(each))
         for each in session.get_inputs()
     }
-    return inputs | step_inputs(inputs, 1, [1, 2], 1)
+    return inputs | step_inputs(inputs.keys() - {"positions"}, 1, [1, 2], 1)

@@ -21,9 +21,9 @@ def profiles_of(bundle: Bundle, graph: str) -> list[Profile]:
     manifest, parts = bundle.manifest, bundle.decoder_graphs("portable")
     if graph in parts:
         return [_decoder_profile(manifest, parts[graph], new) for new in (manifest.shape.chunk, 1)]
-    size, batch = manifest.pixels.size, manifest.shape.batch
+    batch = manifest.shape.batch
     batched: dict[str, tuple[str, Dims, Dims]] = {
-        VISION: ("frames", (1, batch, batch), (size, size, 3)),
+        VISION: ("frames", (1, batch, batch), manifest.pixels.shape),
         ADAPTER: ("joints", (1, HAND_BATCH, HAND_BATCH), (JOINTS, 3)),
         HEAD: ("embeddings", (1, 1, 2), (manifest.shape.width,)),
     }
@@ -42,7 +42,8 @@ def _decoder_profile(manifest: Manifest, layers: Sequence[int], new: int) -> Pro
     def shapes(new: int, past: int) -> dict[str, Dims]:
         cache = {name: (past, shape.kv_heads, shape.head_size) for name, _ in cache_names(layers)}
         mask = {} if manifest.decoder_parts else {"mask": (new, past + new)}
-        return {"embeddings": (new, shape.width), "positions": (new,), **mask, **cache}
+        positions = (new, 3) if shape.position_grid else (new,)
+        return {"embeddings": (new, shape.row_width(layers[0])), "positions": positions, **mask, **cache}
 
     points = (1, padded(0)), (new, padded(shape.context // 2)), (max(new, 2), padded(shape.context))
     low, usual, high = (shapes(*point) for point in points)

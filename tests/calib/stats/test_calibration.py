@@ -56,7 +56,7 @@ def distance(exported, oracle, clip):
     return np.mean([compare(model, oracle, clip, n, question=q).kl for n in (1, 5) for q in EVERYDAY])
 
 
-@pytest.mark.parametrize("name", ["smolvlm", "internvl-native"])
+@pytest.mark.parametrize("name", ["smolvlm", "internvl-native", "qwen3-vl"])
 def test_the_blocks_on_a_pack_give_transformers_logits(cases, checkpoint, adapter, clip, name):
     source = (
         Source(checkpoint, adapter) if name == "smolvlm" else Source(cases(name).model, cases(name).adapter)

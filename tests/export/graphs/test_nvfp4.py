@@ -20,7 +20,7 @@ from deixis.export.layer_plan import LayerPlan
 from deixis.runtime.types import quiet
 
 
-class TRT_FP4DynamicQuantize(OpRun):  # noqa: N801
+class TRT_FP4DynamicQuantize(OpRun):
     """As TensorRT's manual defines it."""
 
     op_domain = "trt"
