@@ -24,16 +24,23 @@ def main() -> None:
     parser.add_argument("--precisions", nargs="+", default=["int8", "int4", "fp16", "fp32"])
     parser.add_argument("--backend", default="onnx")
     parser.add_argument("--device", help="for TensorRT, whose graphs are then judged in ONNX Runtime")
+    parser.add_argument("--seed", type=int, default=2)
+    parser.add_argument("--questions", type=int, default=672)
+    parser.add_argument("--tolerance", type=float, default=2)
+    parser.add_argument("--calibrated", action="store_true", help="on the scenes of another seed")
     args = parser.parse_args()
     if not (path := args.folder / "scenes" / QUESTIONS).exists():
-        synthesize(path.parent, seed=2)
+        synthesize(path.parent, seed=args.seed, questions=args.questions)
+    if args.calibrated and not (args.folder / "calibration").exists():
+        synthesize(args.folder / "calibration", seed=args.seed + 1, questions=96)
+    calib = args.folder / "calibration" / QUESTIONS if args.calibrated else None
     questions, target = read_questions(path), {"backend": args.backend, "device": args.device}
     for precision in args.precisions:
         folder = args.folder / f"{args.backend}-{precision}"
-        exported = export(DEMO_MODEL, folder, adapter=DEMO, precision=precision, **target)
+        exported = export(DEMO_MODEL, folder, adapter=DEMO, precision=precision, calib=calib, **target)
         model = load(folder, provider="cpu")
         model.kept = SavedEncodings(args.folder / vision_digest(model.manifest, model.runner.provider))
-        result = parity(model, questions, report=folder.with_suffix(".html"))
+        result = parity(model, questions, tolerance=args.tolerance, report=folder.with_suffix(".html"))
         print(folder.name, exported.bundle.bytes, exported.bits_per_weight, result.comparison, flush=True)
         for protocol in SWEEP * (folder.name == "onnx-int8"):
             replies = answer_all(bundle_under_test(model, protocol), questions, "Answering", quiet)

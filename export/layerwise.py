@@ -13,7 +13,7 @@ from deixis.runtime.backends.graph_inputs import Arrays, cache_names
 from deixis.runtime.backends.host_runner import join
 from deixis.runtime.backends.onnx.cpu_runner import OnnxRunner
 from deixis.runtime.backends.onnx.decoder import CachedDecoder
-from deixis.runtime.backends.onnx.sessions import CPU, Session, onnx_runtime, session_options
+from deixis.runtime.backends.onnx.sessions import CPU, Session, onnx_runtime, session_options, widening
 from deixis.runtime.backends.runner import Positions, Steps, finite
 from deixis.runtime.backends.segments import chunks, token_count
 from deixis.runtime.bundle.files import HEAD, Bundle, Flavour
@@ -72,9 +72,5 @@ class LayerwiseRunner(OnnxRunner):
     def _load(self, piece: onnx.ModelProto) -> Session:
         options, folder = session_options(None), str(self._bundle.folder)
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
-        if self._flavour == "portable":  # Its weights are then widened once, not at every step.
-            options.add_session_config_entry("session.disable_quant_qdq", "1")
-            options.add_session_config_entry(
-                "optimization.constant_folding_max_output_size_in_bytes", str(2**40)
-            )
+        options = widening(options) if self._portable else options
         return onnx_runtime().InferenceSession(piece.SerializeToString(), options, providers=[CPU])

@@ -11,12 +11,14 @@ from deixis.runtime.backends.host_runner import HostRunner
 from deixis.runtime.backends.onnx.decoder import CachedDecoder
 from deixis.runtime.backends.onnx.sessions import CPU, Session, cpu_session, onnx_runtime
 from deixis.runtime.backends.runner import Interrupted, Positions
-from deixis.runtime.bundle.files import ADAPTER, HEAD, Bundle, Flavour
+from deixis.runtime.bundle.files import ADAPTER, HEAD, VISION, Bundle, Flavour
 from deixis.runtime.bundle.manifest import CPU_CHUNK
 from deixis.runtime.inputs.pixels import PixelRule
 from deixis.runtime.types import Floats, Picture
 
 _FATAL = 4
+_WIDENED_BYTES = 1 << 30
+"""The largest bundle whose portable graphs get their weights widened as they load."""
 
 
 class OnnxRunner(HostRunner):
@@ -30,7 +32,9 @@ class OnnxRunner(HostRunner):
         self.chunk, self.batch, self._pixels = min(self.chunk, CPU_CHUNK), 1, manifest.pixels
 
         self.flavour = flavour
-        self._vision = cpu_session(bundle.path(bundle.vision_graph(flavour)), threads)
+        self._portable = bundle.vision_graph(flavour) == VISION
+        self._widen = self._portable and bundle.bytes <= _WIDENED_BYTES
+        self._vision = cpu_session(bundle.path(bundle.vision_graph(flavour)), threads, self._widen)
         if manifest.hands.adapter:
             self._adapter = cpu_session(bundle.path(ADAPTER), threads)
         self._load_decoder(bundle, flavour, threads)
@@ -39,8 +43,11 @@ class OnnxRunner(HostRunner):
         self._new_cache()
 
     def _load_decoder(self, bundle: Bundle, flavour: Flavour, threads: int | None) -> None:
-        self._sessions = [cpu_session(bundle.path(name), threads) for name in bundle.decoder_graphs(flavour)]
-        self._head = cpu_session(bundle.path(HEAD), threads) if HEAD in bundle.manifest.files else None
+        def load(name: str) -> Session:
+            return cpu_session(bundle.path(name), threads, self._widen)
+
+        self._sessions = [load(name) for name in bundle.decoder_graphs(flavour)]
+        self._head = load(HEAD) if HEAD in bundle.manifest.files else None
 
     def interrupt(self, on: bool) -> None:
         self._running.terminate = on

@@ -60,8 +60,16 @@ def cuda_listed() -> bool:
     return CUDA in onnx_runtime().get_available_providers()
 
 
-def cpu_session(model: Path, threads: int | None) -> Session:
-    return onnx_runtime().InferenceSession(str(model), session_options(threads), providers=[CPU])
+def cpu_session(model: Path, threads: int | None, widen: bool = False) -> Session:
+    options = widening(session_options(threads)) if widen else session_options(threads)
+    return onnx_runtime().InferenceSession(str(model), options, providers=[CPU])
+
+
+def widening(options: Any) -> Any:
+    """Has a portable graph's quantized weights widened to floats once, and not at every run."""
+    options.add_session_config_entry("session.disable_quant_qdq", "1")
+    options.add_session_config_entry("optimization.constant_folding_max_output_size_in_bytes", str(2**40))
+    return options
 
 
 def cuda_session(model: Path, threads: int | None, stream: int | None = None) -> Session:
