@@ -13,7 +13,7 @@ ONNX_RUNTIME = $(if $(call INSTALLED,onnxruntime_gpu),cuda,$(if $(call INSTALLED
 FIRST_CHOICE = cpu
 export DEIXIS_HAND_MODELS ?= $(abspath $(HAND_MODELS))
 
-.PHONY: setup hand-models demo test test-slow lint peers bench calibration scaling less-work fidelity memory full-size host-time fits speed-fit soak gesture demo-data demo-hands real-hands gpu-check gpu-kit
+.PHONY: setup hand-models demo test test-slow lint peers bench calibration calibration-at-size scaling less-work fidelity memory full-size host-time fits speed-fit soak gesture demo-data demo-hands real-hands gpu-check gpu-kit
 
 setup: $(VENV)/installed hand-models $(VENV)/tensorrt-bindings
 
@@ -79,6 +79,9 @@ bench: setup peers
 
 calibration: setup peers
 	PYTHONPATH=tests $(BIN)/python benchmarks/calibration.py $(CALIB) $(CLIPS) $(or $(FOLDER),build/calibration) $(ARGS)
+
+calibration-at-size: setup
+	PYTHONPATH=tests:benchmarks $(BIN)/python benchmarks/calibration_at_size.py build/calibration-at-size $(CALIB) $(ARGS)
 
 scaling: setup
 	$(BIN)/python benchmarks/scaling.py $(BUNDLE)

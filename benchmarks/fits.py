@@ -6,15 +6,20 @@ from tempfile import TemporaryDirectory
 from shapes import MODELS, write_config
 
 from deixis.devices.profile import device_names
-from deixis.export.planning import plan
+from deixis.export.backends.registry import find_backend
+from deixis.export.planning import Needs, plan_for, read_network
+from deixis.models.families.architecture import Network
 
 
-def cell(model: Path, device: str) -> str:
+def cell(network: Network, device: str) -> str:
     """The most frames up to the model's own, and then the best precision. TensorRT goes before GGUF."""
-    own = plan(model, device).frames
-    for frames in (each for each in (32, 16, 8, 4, 1) if each <= own):
+    for frames in (each for each in (32, 16, 8, 4, 1) if each <= network.sampling.frames):
         for backend in ("trt", "gguf"):
-            if (found := plan(model, device, backend=backend, frames=frames)).fits:
+            if (
+                found := plan_for(
+                    network, find_backend(backend, device), None, Needs(frames, calibrated=None)
+                )
+            ).fits:
                 return f"{'gguf ' * (backend == 'gguf')}{found.precision}, {frames}"
     return "no"
 
@@ -22,10 +27,11 @@ def cell(model: Path, device: str) -> str:
 def table(folder: Path) -> str:
     for name in MODELS:
         write_config(name, folder / name)
+    networks = [read_network(folder / name, None) for name in MODELS]
     rows = [["", *MODELS], ["---"] * (len(MODELS) + 1)]
     for device in device_names():
         if device != "cpu":
-            rows.append([f"`{device}`", *(cell(folder / name, device) for name in MODELS)])
+            rows.append([f"`{device}`", *(cell(network, device) for network in networks)])
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import subprocess
 import sys
 import time
 from contextlib import suppress
@@ -12,7 +11,7 @@ from typing import Any
 
 import psutil
 from PIL import Image
-from processes import DEIXIS
+from processes import DEIXIS, write_random_apart
 
 from deixis.devices.profile import read_device
 from deixis.runtime.backends.tensorrt.engines import engine_name
@@ -45,12 +44,11 @@ def main() -> None:
     parser.add_argument("--layers", type=int, help="Fewer, for a rehearsal.")
     parser.add_argument("--devices", nargs="*", default=["cpu", "rtx-4060-laptop"])
     args = parser.parse_args()
-    make = "import shapes, sys, pathlib; shapes.write_random({!r}, pathlib.Path(sys.argv[1]), {})"
-    subprocess.run([sys.executable, "-c", make.format(args.model, args.layers), args.folder], check=True)
+    model, adapter = write_random_apart(args.model, args.folder, args.layers)
     Image.linear_gradient("L").save(photo := args.folder / "photo.png")
     for device in args.devices:
         bundle = args.folder / device
-        given = [args.folder / "model", "--adapter", args.folder / "adapter", "--device", device]
+        given = [model, "--adapter", adapter, "--device", device]
         given += ["--precision", "int4", *(["--frames", 1] if device == "cpu" else [])]
         plan = with_children("plan", *given)[0]
         result, seconds, peak = with_children("export", *given, "--hands", "none", "-o", bundle)

@@ -51,11 +51,12 @@ def median(work: Callable[[], object], runs: int = 5) -> float:
 
 def random_clip(bundle: Bundle) -> SampledClip:
     """The bundle's own number of frames, each with a hand."""
-    rng, size, frames = np.random.default_rng(0), bundle.manifest.pixels.size, bundle.manifest.sampling.frames
-    pictures = rng.integers(0, 256, (frames, size, size, 3), np.uint8)
+    rng, frames = np.random.default_rng(0), bundle.manifest.sampling.frames
+    height, width, _ = bundle.manifest.pixels.shape
+    pictures = rng.integers(0, 256, (frames, height, width, 3), np.uint8)
     hands = [Hand(0.9, joints) for joints in rng.normal(0, 0.05, (frames, JOINTS, 3)).astype(np.float32)]
     return SampledClip(
-        tuple(SampledFrame(n, n, pictures[n], hands[n], (size, size)) for n in range(frames)), frames
+        tuple(SampledFrame(n, n, pictures[n], hands[n], (width, height)) for n in range(frames)), frames
     )
 
 

@@ -91,7 +91,7 @@ def measured(model: str, folder: Path, frames: int) -> list[Figure]:
     target = find_backend(loaded.manifest.backend, with_measured_rates(read_device("cpu")))
     recipe = target.recipe(loaded.manifest.precision, loaded.manifest.calibration is not None)
     shapes, runner = Deployment(network, target, recipe).shapes(context_for(network, frames)), loaded.runner
-    window, picture = frames * shapes.frame_tokens, np.zeros((loaded.pixels.size,) * 2 + (3,), np.uint8)
+    window, picture = frames * shapes.frame_tokens, np.zeros(loaded.pixels.shape, np.uint8)
 
     def figure(
         what: str, work: Callable[[], object], estimate: Callable[[Roofline], float], runs: int
