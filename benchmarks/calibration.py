@@ -76,12 +76,7 @@ STATIC = recipe_of("static", (("decoder.*", "fp16"), *STATIC_VISION, ("*", "int8
 SEEDED = {
     "int4": ({"precision": "int4"}, True, True),
     "w8a8": (JETSON | {"precision": "w8a8"}, True, True),
-    "w8a8 decoder": (JETSON | {"precision": "w8a8"}, True, False),
-    "w8a8 decoder, no exemptions": (
-        JETSON | {"recipe": replace(RECIPES["w8a8"], exempt_share=0)},
-        True,
-        False,
-    ),
+    "w8a8, no exemptions": (JETSON | {"recipe": replace(RECIPES["w8a8"], exempt_share=0)}, True, True),
 }
 OURS = {
     **{
