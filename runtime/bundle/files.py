@@ -12,7 +12,7 @@ from deixis.errors import InputError
 from deixis.runtime.backends.gguf.table import GgufTable
 from deixis.runtime.bundle.manifest import Manifest, read_manifest
 from deixis.runtime.inputs.prompt import Prompter
-from deixis.runtime.system.hashing import digest, sha256
+from deixis.runtime.system.hashing import Stamp, digest, sha256, stamp_of
 from deixis.runtime.types import Table
 
 TOKENIZER = "tokenizer.json"
@@ -29,8 +29,6 @@ HANDS_GOLDEN = "hands.npz"
 _MAPPED = (".data", ".npy", ".gguf")
 _MEND = "Copy the whole bundle again, or export it again."
 
-_Stamp = tuple[int, int, int, int]
-"""A file's inode, size and times."""
 Flavour = Literal["portable", "cpu", "cuda"]
 """A graph has standard operators alone, or those that ONNX Runtime has fused for one provider."""
 
@@ -52,7 +50,7 @@ class BundleChangedError(InputError):
 class Bundle:
     folder: Path
     manifest: Manifest
-    checked: dict[str, _Stamp] = field(default_factory=dict, compare=False, repr=False)
+    checked: dict[str, Stamp] = field(default_factory=dict, compare=False, repr=False)
     """Each file as it was when its hash last matched."""
 
     def path(self, name: str) -> Path:
@@ -69,16 +67,15 @@ class Bundle:
         """
         for name in (name for name in self.checked if name.endswith(_MAPPED)):
             with suppress(FileNotFoundError):
-                if (stamp := _stamp(self.folder / name)) != self.checked[name] and stamp[0] == self.checked[
-                    name
-                ][0]:
+                stamp, before = stamp_of(self.folder / name), self.checked[name]
+                if stamp != before and stamp.inode == before.inode:
                     self._check(name)
 
     def _check(self, name: str) -> None:
         path, record = self.folder / name, self.manifest.files[name]
-        if (stamp := _stamp(path)) == self.checked.get(name):
+        if (stamp := stamp_of(path)) == self.checked.get(name):
             return
-        if stamp[1] != record.bytes or sha256(path) != record.sha256:
+        if stamp.size != record.bytes or sha256(path) != record.sha256:
             if name in self.checked:
                 raise BundleChangedError(f"{path} has changed since it was loaded. Start deixis again.")
             raise InputError(f"{path} has changed since the export. {_MEND}")
@@ -127,8 +124,3 @@ def open_bundle(folder: str | Path) -> Bundle:
             raise InputError(f"{folder / name} is missing. {_MEND}")
         bundle._check(name)
     return bundle
-
-
-def _stamp(path: Path) -> _Stamp:
-    found = path.stat()
-    return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
