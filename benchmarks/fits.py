@@ -17,7 +17,10 @@ def cell(network: Network, device: str) -> str:
         for backend in ("trt", "gguf"):
             if (
                 found := plan_for(
-                    network, find_backend(backend, device), None, Needs(frames, calibrated=None)
+                    network,
+                    find_backend(backend, device),
+                    None,
+                    Needs(frames, calibration="where recommended"),
                 )
             ).fits:
                 return f"{'gguf ' * (backend == 'gguf')}{found.precision}, {frames}"

@@ -105,7 +105,9 @@ def export(
     _require_libraries(target, provider)
     named = named_estimator(hands, hand_models)
     if target.device is not None:
-        needs = Needs(frames, context, calibrated, one_cache, hands or DEFAULT_ESTIMATOR)
+        needs = Needs(
+            frames, context, "given" if calibrated else "none", one_cache, hands or DEFAULT_ESTIMATOR
+        )
         planned = plan_for(read_network(model, adapter), target, recipe, needs)
         require_room(planned)
         if (precision := planned.precision) in BEST_CALIBRATED and recipe is None and not calibrated:

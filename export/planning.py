@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
+from typing import Literal
 
 import psutil
 
@@ -72,8 +73,7 @@ class Needs:
 
     frames: int | None = None
     context: int | None = None
-    calibrated: bool | None = False
-    """With None, each precision is planned as it would be recommended."""
+    calibration: Literal["none", "given", "where recommended"] = "none"
     one_cache: bool = False
     hands: str = DEFAULT_ESTIMATOR
 
@@ -100,7 +100,7 @@ def plan(
     recipes = [(each, None) for each in targets] if precision is None else _recipes(targets, precision)
     network, needs = (
         read_network(model, adapter),
-        Needs(frames, None, False if precision else None, one_cache, hands),
+        Needs(frames, None, "none" if precision else "where recommended", one_cache, hands),
     )
     plans = [plan_for(network, target, recipe, needs) for target, recipe in recipes]
     chosen = next((each for each in plans if each.fits), plans[0])
@@ -127,7 +127,8 @@ def plan_for(network: Network, target: ExportBackend, recipe: Recipe | None, nee
 
     @cache
     def deployment(precision: str) -> Deployment:
-        calibrated = precision in BEST_CALIBRATED if needs.calibrated is None else needs.calibrated
+        recommended = needs.calibration == "where recommended" and precision in BEST_CALIBRATED
+        calibrated = needs.calibration == "given" or recommended
         named = recipe if recipe and recipe.name == precision else target.recipe(precision, calibrated)
         return Deployment(network, target, named)
 
@@ -142,7 +143,7 @@ def plan_for(network: Network, target: ExportBackend, recipe: Recipe | None, nee
 
     options = [option(each) for each in RECIPES if each in target.precisions]
     fitting = [each.precision for each in options if each.fits]
-    order = sorted(target.defaults, key=lambda each: needs.calibrated is False and each in BEST_CALIBRATED)
+    order = sorted(target.defaults, key=lambda each: needs.calibration == "none" and each in BEST_CALIBRATED)
     best: str = next((each for each in order if each in fitting), order[-1])
     precision = recipe.name if recipe else best
     found = memory(precision, frames)

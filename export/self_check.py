@@ -15,7 +15,10 @@ Checker = Literal["cpu", "cuda"]
 
 
 def check_graphs(bundle: Bundle, whole: bool, provider: Checker, progress: Progress) -> Verification:
-    """Returns the first failure, or else the last result. A model that is not `whole` goes layer by layer."""
+    """Returns the first failure, or else the last result.
+
+    A model that is not `whole` goes layer by layer, and its decoder is run alone only to explain a failure.
+    """
     # CUDA lacks kernels for some of the portable graphs' quantized forms.
     plain = set(bundle.manifest.layers.values()) <= {"fp16", "fp32"}
 
@@ -26,11 +29,13 @@ def check_graphs(bundle: Bundle, whole: bool, provider: Checker, progress: Progr
 
     order: list[Flavour] = ["portable", "cuda", "cpu"] if provider == "cpu" else ["portable", "cpu", "cuda"]
     flavours = [each for each in order if graph_name(VISION, each) in bundle.manifest.files]
-    if "nvfp4" in bundle.manifest.layers.values():  # Only TensorRT can run its portable decoder.
+    if bundle.manifest.has_nvfp4:  # Only TensorRT can run its portable decoder.
         flavours = ["cpu"]
     for flavour in flavours:
         if whole or graph_name(DECODER, flavour) in bundle.manifest.files:
-            found = replay(bundle, runner(flavour), progress)
+            found = replay(bundle, runner(flavour), progress, decoder_alone=whole)
+            if not (whole or found.passed):
+                found = replay(bundle, runner(flavour), progress)
         elif not (vision := replay_vision(bundle, runner(flavour))).passed:
             found = vision  # Its decoder is the portable one, which has passed and would take many minutes.
         if not found.passed:

@@ -126,11 +126,7 @@ class DecoderAttention:
         graph = self._graph
         if not self._visible:
             rows = padded(self._layers.job.context)
-            counted = graph.weight("counted", np.arange(rows, dtype=np.int32))
-            slots, new = (
-                graph.op("Slice", counted, graph.constant([0]), count, graph.constant([0]))
-                for count in (graph.size(past, 0, PAST_ROWS), graph.size(self._positions, 0))
-            )
+            slots, new = map(self._count_to, (graph.size(past, 0, PAST_ROWS), graph.size(self._positions, 0)))
             held = graph.op("Less", slots, graph.input("length", np.int32, [1]))
             order = graph.op("Where", held, graph.constant([0], np.int32), graph.constant([rows], np.int32))
             keys, queries = graph.op("Concat", order, new, axis=0), graph.op("Concat", *[new] * group, axis=0)
@@ -141,6 +137,12 @@ class DecoderAttention:
             ends = (graph.constant(each, kind) for each in (0, -np.inf))
             self._masks[kind] = graph.op("Where", self._visible, *ends)
         return self._masks[kind]
+
+    def _count_to(self, end: str) -> str:
+        """0, 1, 2 and so on, as a slice of a constant."""
+        graph = self._graph
+        counted = graph.weight("counted", np.arange(padded(self._layers.job.context), dtype=np.int32))
+        return graph.op("Slice", counted, graph.constant([0]), end, graph.constant([0]))
 
     @cached_property
     def _tables(self) -> tuple[str, str]:
@@ -170,10 +172,7 @@ class DecoderAttention:
     def _position_ids(self) -> str:
         graph, positions = self._graph, self._positions
         if self._spec.rope_sections:  # Its tables are then the tokens' own rows, in order.
-            counted = graph.weight("counted", np.arange(padded(self._layers.job.context), dtype=np.int32))
-            positions = graph.op(
-                "Slice", counted, graph.constant([0]), graph.size(positions, 0), graph.constant([0])
-            )
+            positions = self._count_to(graph.size(positions, 0))
         return graph.reshape(graph.cast(positions, np.int64), 1, -1)
 
     @cached_property

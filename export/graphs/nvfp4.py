@@ -13,7 +13,7 @@ from deixis.export.graphs.layers import Layers
 from deixis.runtime.bundle.files import Flavour
 
 QUANTIZE = "TRT_FP4DynamicQuantize"
-_BLOCK = 16
+NVFP4_BLOCK = 16
 _FP4_VALUES = np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(np.float32)
 
 
@@ -36,12 +36,14 @@ class Nvfp4Layers(Layers):
     def _fp4_inputs(self, name: str, value: str) -> str:
         graph, unit = self.graph, self._input_scale(name)
         fp8 = int(ir.DataType.FLOAT8E4M3FN)
-        values = graph.op(QUANTIZE, value, unit, domain="trt", scale_type=fp8, axis=-1, block_size=_BLOCK)
+        values = graph.op(
+            QUANTIZE, value, unit, domain="trt", scale_type=fp8, axis=-1, block_size=NVFP4_BLOCK
+        )
         scales = graph.op("DequantizeLinear", graph.extra_result(1), unit)
-        return graph.op("DequantizeLinear", values, scales, axis=-1, block_size=_BLOCK)
+        return graph.op("DequantizeLinear", values, scales, axis=-1, block_size=NVFP4_BLOCK)
 
     def _fp4_matrix(self, name: str, values: str, scales: str) -> str:
-        return self.graph.op("DequantizeLinear", values, scales, axis=-1, block_size=_BLOCK)
+        return self.graph.op("DequantizeLinear", values, scales, axis=-1, block_size=NVFP4_BLOCK)
 
 
 class SimulatedNvfp4Layers(Nvfp4Layers):
@@ -57,7 +59,7 @@ class SimulatedNvfp4Layers(Nvfp4Layers):
         def number(value: float) -> str:
             return graph.constant(value, np.float32)
 
-        blocks = graph.reshape(graph.cast(value, np.float32), -1, _BLOCK)
+        blocks = graph.reshape(graph.cast(value, np.float32), -1, NVFP4_BLOCK)
         peaks = graph.op("ReduceMax", graph.op("Abs", blocks), graph.constant([-1]), keepdims=1)
         zero = graph.constant(0, ml_dtypes.float8_e4m3fn)
         stored = graph.op("QuantizeLinear", graph.op("Div", peaks, number(FP4_MAX)), unit, zero)
@@ -74,5 +76,5 @@ class SimulatedNvfp4Layers(Nvfp4Layers):
         graph, (outputs, inputs) = self.graph, self.source.shape(f"{name}.weight")
         pairs = graph.constant(np.stack([np.tile(_FP4_VALUES, 16), _FP4_VALUES.repeat(16)], 1), np.float32)
         codes = graph.cast(graph.view(values, np.uint8, (outputs, inputs // 2)), np.int32)
-        blocks = graph.reshape(graph.op("Gather", pairs, codes, axis=0), -1, _BLOCK)
+        blocks = graph.reshape(graph.op("Gather", pairs, codes, axis=0), -1, NVFP4_BLOCK)
         return graph.reshape(graph.op("Mul", blocks, graph.reshape(scales, -1, 1)), outputs, inputs)

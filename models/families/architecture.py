@@ -95,6 +95,10 @@ class VisionSpec:
             raise ValueError("{}×{} patches can't be merged {}×{}".format(*self.sides, *self.merge))
 
     @property
+    def takes_any_size(self) -> bool:
+        return self.rope_theta is not None
+
+    @property
     def sides(self) -> tuple[int, int]:
         """The rows and columns of patches."""
         return self.rows or self.grid, self.grid

@@ -75,10 +75,7 @@ def match(
     progress("Comparing the frames", 0, 1)
     architecture, (height, width) = source.architecture, saved.pixels.shape[2:]
     resized: Changes = {}
-    if architecture.vision.rope_theta and architecture.pixels.shape[:2] != (
-        height,
-        width,
-    ):  # It takes any size.
+    if architecture.vision.takes_any_size and architecture.pixels.shape[:2] != (height, width):
         architecture = source.describe(changed(source.hint, resized := {"resolution": (width, height)}))
     frames, pixels, sampled = compare_pictures(
         saved.pixels, clip, file, architecture.sampling, architecture.pixels

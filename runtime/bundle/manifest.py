@@ -187,6 +187,10 @@ class Manifest(Settings):
         """Each linear layer's precision, or its type in a GGUF file."""
         return {name: scheme.partition(",")[0] for name, scheme in self.recipe.items()}
 
+    @property
+    def has_nvfp4(self) -> bool:
+        return "nvfp4" in self.layers.values()
+
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     body = {"format": FORMAT, "format_version": FORMAT_VERSION, **manifest.model_dump(mode="json")}

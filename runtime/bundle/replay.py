@@ -52,8 +52,13 @@ def replay_vision(bundle: Bundle, runner: Runner) -> Verification:
     return _judged(_measure_vision(bundle, golden, runner)[1], runner)
 
 
-def replay(bundle: Bundle, runner: Runner, progress: Progress = quiet) -> Verification:
-    """Each part alone on the reference's inputs, so that a failure names its part; then the whole chain."""
+def replay(
+    bundle: Bundle, runner: Runner, progress: Progress = quiet, decoder_alone: bool = True
+) -> Verification:
+    """Each part alone on the reference's inputs, so that a failure names its part; then the whole chain.
+
+    Without `decoder_alone` it takes half the time, and the whole chain must keep to the decoder's limits.
+    """
     golden, manifest = read_golden(bundle.path(GOLDEN)), bundle.manifest
     prompter, limits = bundle.prompter(), manifest.limits
 
@@ -64,18 +69,22 @@ def replay(bundle: Bundle, runner: Runner, progress: Progress = quiet) -> Verifi
     if hands := runner.encode_hands(list(golden.joints) if manifest.hands.adapter else []):
         worst = max(map(relative_error, golden.hands, map(runner.read, hands)))
         measured.append(("keypoint adapter", "relative error", worst, limits.adapter_error))
-    theirs = list(map(runner.place, golden.visual)), list(map(runner.place, golden.hands))
+    inputs = [(frames, hands)]
+    if decoder_alone:
+        inputs.insert(0, (list(map(runner.place, golden.visual)), list(map(runner.place, golden.hands))))
     sequences: list[Steps] = [
         [interleave(probe.ids(prompter), *probe.tokens(*tokens)), *([token] for token in probe.continuation)]
-        for tokens in (theirs, (frames, hands))
+        for tokens in inputs
         for probe in golden.probes
     ]
-    alone, whole = np.split(runner.run_all(sequences, progress), 2)
+    results = np.split(runner.run_all(sequences, progress), len(inputs))
     # KL says little of a model that is unsure of everything, or sure of everything. The logits still do.
-    centred = (logits - logits.mean(-1, keepdims=True) for logits in (golden.logits, alone))
-    measured.append(("decoder", "relative error", relative_error(*centred), limits.logits_error))
-    measured.append(("decoder", "mean KL", kl(golden.logits, alone), limits.kl))
-    measured.append(("whole model", "mean KL", kl(golden.logits, whole), limits.kl))
+    centred = (logits - logits.mean(-1, keepdims=True) for logits in (golden.logits, results[0]))
+    part = "decoder" if decoder_alone else "whole model"
+    measured.append((part, "relative error", relative_error(*centred), limits.logits_error))
+    if decoder_alone:
+        measured.append((part, "mean KL", kl(golden.logits, results[0]), limits.kl))
+    measured.append(("whole model", "mean KL", kl(golden.logits, results[-1]), limits.kl))
     return _judged(measured, runner)
 
 

@@ -82,6 +82,17 @@ def test_a_large_models_decoder_is_not_checked_twice_and_its_cpu_vision_still_is
         export(checkpoint, tmp_path / "bundle", precision="fp16", hands="none")
 
 
+@pytest.mark.parametrize(
+    ("plant", "part"),
+    [(swap_sine_and_cosine_in("cpu"), "decoder"), (leave_lora_out_of("vision"), "vision encoder")],
+)
+def test_a_large_models_fault_is_still_named(checkpoint, adapter, tmp_path, monkeypatch, plant, part):
+    monkeypatch.setattr("deixis.export.pipeline.EXPORT_ROOM", 0)
+    plant(monkeypatch)
+    with pytest.raises(CheckError, match=rf"\({part}: "):
+        export(checkpoint, tmp_path / "bundle", adapter=adapter, hands="none")
+
+
 def test_verify_fails_on_a_device_that_computes_wrongly(deixis, bundle, monkeypatch):
     assert deixis("verify", bundle)[0] == 0
     step = OnnxRunner._run_decoder

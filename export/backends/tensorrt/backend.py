@@ -101,7 +101,7 @@ class TensorRtExport(ExportBackend):
         guide = "docs/jetpack-6.md or docs/jetpack-7.md"
         first_use = "builds the engines, which takes minutes, and checks them"
         checked = "the graphs, in ONNX Runtime, as above"
-        if "nvfp4" in manifest.layers.values():
+        if manifest.has_nvfp4:
             compiled, checked = "nothing yet", "a simulation of NVFP4 on the same weights, in ONNX Runtime"
         if origin := next(iter(manifest.engines.values()), None):
             compiled = (

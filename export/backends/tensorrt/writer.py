@@ -17,7 +17,7 @@ from deixis.export.activations import ActivationModel
 from deixis.export.backends.onnx.writer import summary, write_encoders, write_graphs
 from deixis.export.graphs.decoder import build_decoder_part, build_head
 from deixis.export.graphs.layers import Layers
-from deixis.export.graphs.nvfp4 import QUANTIZE, Nvfp4Layers, SimulatedNvfp4Layers
+from deixis.export.graphs.nvfp4 import NVFP4_BLOCK, QUANTIZE, Nvfp4Layers, SimulatedNvfp4Layers
 from deixis.export.job import Job, Written
 from deixis.export.layer_plan import FloatType, LayerPlan
 from deixis.models.families.architecture import Network
@@ -28,7 +28,7 @@ from deixis.runtime.bundle.files import HEAD, Bundle, part_name
 from deixis.runtime.bundle.manifest import EngineOrigin, Precision
 from deixis.runtime.types import Progress
 
-_INT4_BLOCK, _NVFP4_BLOCK = 64, 16
+_INT4_BLOCK = 64
 _WIDENED_INT8 = (
     "The TensorRT of {device} is expected to widen int8 weights to 16 bits, so the layers in int8 save "
     "memory only on disk. The plan counts them so."
@@ -61,8 +61,8 @@ def plan_layer(network: Network, name: str, precision: Precision, inputs: int, f
         return LayerPlan("int4", compute, block=_INT4_BLOCK)
     if precision == "nvfp4" and (not name.startswith("decoder.") or name == "decoder.head"):
         raise InputError(f"nvfp4 is for the decoder's blocks. Give {name} another precision in the recipe.")
-    if precision == "nvfp4" and inputs % (2 * _NVFP4_BLOCK) == 0:
-        return LayerPlan("nvfp4", compute, block=_NVFP4_BLOCK)
+    if precision == "nvfp4" and inputs % (2 * NVFP4_BLOCK) == 0:
+        return LayerPlan("nvfp4", compute, block=NVFP4_BLOCK)
     if precision == "w8a8":
         return LayerPlan("w8a8", compute, smooth=True, mix=mixing_block(name, *network.matrix(name)))
     return LayerPlan("fp8" if precision == "fp8" else "int8", compute)

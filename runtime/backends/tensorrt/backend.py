@@ -20,7 +20,7 @@ class TensorRtBackend(OnnxBackend):
     def open(self, bundle: Bundle, provider: Provider, threads: int | None, progress: Progress) -> Runner:
         if provider in ("auto", "tensorrt"):
             return TensorRtRunner(bundle, progress)
-        if provider == "cuda" and "nvfp4" in bundle.manifest.layers.values():
+        if provider == "cuda" and bundle.manifest.has_nvfp4:
             raise InputError("ONNX Runtime has no NVFP4. Leave out --provider, or pass cpu to simulate it.")
         return super().open(bundle, provider, threads, progress)
 
