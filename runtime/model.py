@@ -55,7 +55,7 @@ def load(
     reuse: float = 0,
     progress: Progress = quiet,
 ) -> "Model":
-    """Checks every file's hash, then loads the graphs.
+    """Checks that no file has changed, then loads the graphs.
 
     With `reuse`, a frame within that many levels of the last one encoded gets its tokens.
     """

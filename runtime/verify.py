@@ -13,5 +13,5 @@ def verify(
     bundle: str | Path, *, provider: Provider = "auto", threads: int | None = None, progress: Progress = quiet
 ) -> Verification:
     """Checks every file's hash, then replays the golden data."""
-    opened = open_bundle(bundle)
+    opened = open_bundle(bundle, reread=True)
     return replay(opened, open_unchecked(opened, provider, threads, progress), progress)

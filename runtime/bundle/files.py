@@ -10,9 +10,10 @@ import numpy as np
 
 from deixis.errors import InputError
 from deixis.runtime.backends.gguf.table import GgufTable
+from deixis.runtime.bundle.checked_files import recall_checked, remember_checked
 from deixis.runtime.bundle.manifest import Manifest, read_manifest
 from deixis.runtime.inputs.prompt import Prompter
-from deixis.runtime.system.hashing import Stamp, digest, sha256, stamp_of
+from deixis.runtime.system.hashing import Stamp, digest, read_sha256, stamp_of
 from deixis.runtime.types import Table
 
 TOKENIZER = "tokenizer.json"
@@ -75,7 +76,7 @@ class Bundle:
         path, record = self.folder / name, self.manifest.files[name]
         if (stamp := stamp_of(path)) == self.checked.get(name):
             return
-        if stamp.size != record.bytes or sha256(path) != record.sha256:
+        if stamp.size != record.bytes or read_sha256(path) != record.sha256:
             if name in self.checked:
                 raise BundleChangedError(f"{path} has changed since it was loaded. Start deixis again.")
             raise InputError(f"{path} has changed since the export. {_MEND}")
@@ -115,12 +116,23 @@ class Bundle:
         return sum(record.bytes for record in self.manifest.files.values())
 
 
-def open_bundle(folder: str | Path) -> Bundle:
+def open_bundle(folder: str | Path, reread: bool = False) -> Bundle:
+    """A file that has matched before and has not been touched since is not read, unless `reread`."""
     folder = Path(folder)
     manifest = read_manifest(folder)
-    bundle = Bundle(folder, manifest)
-    for name in manifest.files:
-        if not (folder / name).is_file():
-            raise InputError(f"{folder / name} is missing. {_MEND}")
-        bundle._check(name)
+    bundle, known, settled = Bundle(folder, manifest), recall_checked(folder, manifest), dict[str, Stamp]()
+    try:
+        for name in manifest.files:
+            if not (folder / name).is_file():
+                raise InputError(f"{folder / name} is missing. {_MEND}")
+            stamp = stamp_of(folder / name)
+            if known.get(name) == stamp and not reread:
+                bundle.checked[name] = stamp
+            lasting = stamp.settled  # Asked before the file is read, so that any later write shows.
+            bundle._check(name)
+            if lasting:
+                settled[name] = stamp
+    finally:
+        if settled != known:  # After a failure too, so that no load trusts a file which has failed.
+            remember_checked(folder, manifest, settled)
     return bundle

@@ -34,15 +34,15 @@ def stamp_of(path: Path) -> Stamp:
 def sha256(path: Path) -> str:
     """A process reads a file only once, unless that has changed."""
     stamp = stamp_of(path)
-    return _remembered(path.absolute(), stamp) if stamp.settled and path.is_file() else _read(path)
+    return _remembered(path.absolute(), stamp) if stamp.settled and path.is_file() else read_sha256(path)
 
 
 @lru_cache(maxsize=1 << 17)
 def _remembered(path: Path, stamp: Stamp) -> str:
-    return _read(path)
+    return read_sha256(path)
 
 
-def _read(path: Path) -> str:
+def read_sha256(path: Path) -> str:
     state = hashlib.sha256()
     with path.open("rb") as file:
         while block := file.read(1 << 20):

@@ -165,10 +165,10 @@ def decoder_blocks(model):
 def test_each_video_is_hashed_once(make, questions, tmp_path, monkeypatch):
     copied, read, reads = (
         shutil.copytree(questions.parent, tmp_path / "set") / questions.name,
-        hashing._read,
+        hashing.read_sha256,
         [],
     )
-    monkeypatch.setattr(hashing, "_read", lambda path: reads.append(path) or read(path))
+    monkeypatch.setattr(hashing, "read_sha256", lambda path: reads.append(path) or read(path))
     monkeypatch.setattr(hashing.Stamp, "settled", True)
     make(copied, precision="int4")
     videos = [path for path in reads if path.suffix == ".mp4"]

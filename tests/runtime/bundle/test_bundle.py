@@ -1,9 +1,12 @@
 import json
+import os
+import time
 
 import pytest
 from pydantic import ValidationError
 
 from deixis.errors import InputError
+from deixis.runtime.bundle import files
 from deixis.runtime.bundle.files import open_bundle
 from deixis.runtime.bundle.manifest import Manifest
 from support.tiny import edit_json
@@ -20,6 +23,34 @@ def test_any_changed_or_missing_file_is_named(bundle, copy):
         with pytest.raises(InputError, match=f"{name} is missing"):
             open_bundle(folder)
         (folder / name).write_bytes(whole)
+
+
+def test_a_second_load_reads_nothing_and_still_refuses_a_change(bundle, copy, monkeypatch):
+    folder, read, reads = copy(bundle), files.read_sha256, []
+    monkeypatch.setattr(files, "read_sha256", lambda path: reads.append(path) or read(path))
+    time.sleep(0.1)  # A file that has only just been written is not remembered.
+    count = len(open_bundle(folder).manifest.files)
+    open_bundle(folder)
+    assert len(reads) == count
+    open_bundle(folder, reread=True)
+    assert len(reads) == 2 * count
+
+    before = (path := folder / "decoder.onnx.data").stat()
+    with path.open("r+b") as file:
+        file.write(b"other")
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    with pytest.raises(InputError, match="has changed since the export"):
+        open_bundle(folder)
+
+
+def test_a_file_that_the_disk_has_spoilt_is_not_trusted_once_verify_has_found_it(bundle, copy, monkeypatch):
+    folder = copy(bundle)
+    time.sleep(0.1)
+    open_bundle(folder)
+    monkeypatch.setattr(files, "read_sha256", lambda _: "other")
+    for reread in (True, False):
+        with pytest.raises(InputError, match="has changed since the export"):
+            open_bundle(folder, reread)
 
 
 @pytest.mark.parametrize(
