@@ -2,7 +2,8 @@
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -22,6 +23,7 @@ from deixis.runtime.generate.answer import (
 )
 from deixis.runtime.generate.answerer import Answerer
 from deixis.runtime.generate.drawing import check_drawing, draw_answer
+from deixis.runtime.generate.prefix_cache import PrefixCache
 from deixis.runtime.generate.worker import Worker
 from deixis.runtime.hands.conventions import require_convention
 from deixis.runtime.hands.estimator import Estimator
@@ -37,7 +39,7 @@ from deixis.runtime.inputs.gesture import (
     pointing_at,
     with_cue,
 )
-from deixis.runtime.inputs.prompt import Question, Slot, Turn
+from deixis.runtime.inputs.prompt import Question, Slot, Turn, interleave
 from deixis.runtime.inputs.reuse import check_reuse
 from deixis.runtime.inputs.sampled_clip import SampledClip, sample_clip, whole_picture
 from deixis.runtime.media.clip import Clip
@@ -68,7 +70,7 @@ def load(
 
 
 class Model(Answerer):
-    """It answers one question at a time. Calls from several threads take turns."""
+    """It answers one question at a time. Calls from several threads take turns, and live ones go first."""
 
     def __init__(self, bundle: Bundle, runner: Runner, threads: int | None = None, reuse: float = 0) -> None:
         manifest = bundle.manifest
@@ -130,20 +132,30 @@ class Model(Answerer):
         fewest = min(sampling.frames, clip.expected_frames) if drop == "hand" else 1
         self.check_fits(self.prompter.build(replace(asked, earlier=()), [Slot(0, False)] * fewest, 0), fewest)
 
+        def step(stage: str, done: int, total: int) -> None:
+            self.worker.give_way()
+            progress(stage, done, total)
+
         with self.worker.turn():
+            if not turns:
+                self.forget_tokens()
             source = self._hand_source(keypoints, gate)
-            sampled = sample_clip(clip, sampling, self.pixels, source, progress, gate.tau)
+            # A GPU encodes while the host reads on. A CPU has no core to spare for that.
+            as_read = self.runner.on_gpu and drop == "hand" and pointing != "arrow" and not self.reuse
+            ahead = self.encoding_ahead() if as_read else None
+            sampled = sample_clip(clip, sampling, self.pixels, source, step, gate.tau, ahead)
             self._check_hands(sampled, source, gate)
             shown = with_cue(sampled, pointing, gate, self.pixels, partial(whole_picture, clip))
             build = partial(self.prompter.build, slots=self.slots(shown, gate), duration=shown.duration)
             asked = self.fitted(asked, build, max_tokens)
-            if not turns:
-                self.forget()
             trim_heap()
-            ids, tokens = self.prompt(shown, asked, gate), self.encode(shown, gate, progress)
+            ids, tokens = self.prompt(shown, asked, gate), self.encode(shown, gate, step)
             self.keep_only(*tokens)
-            progress("Answering", 0, 1)
-            words = self.respond(asked, self.prefill(ids, *tokens), max_tokens, self.caches[0], on_text)
+            step("Answering", 0, 1)
+            with self._spare_cache() as cache:
+                if not turns:
+                    cache.forget()
+                words = self.respond(asked, cache.fill(interleave(ids, *tokens)), max_tokens, cache, on_text)
         gesture = find_gesture(sampled.samples, gate)
         notes = notes_about(clip) + notes_on(words, self.hands.adapter, source is not None, pointing)
         notes += source.notes if isinstance(source, KeypointFile) else ()
@@ -165,6 +177,20 @@ class Model(Answerer):
             pointing=pointed,
             earlier_turns=len(asked.earlier),
         )
+
+    @contextmanager
+    def _spare_cache(self) -> Iterator[PrefixCache]:
+        """Of two, the one that the live window doesn't need, so that its questions can come in between."""
+        if len(self.caches) == 1:
+            yield self.caches[0]
+            return
+        needed = self.worker.front.cache() if self.worker.front else None
+        self._borrowed = cache = next(each for each in self.caches if each is not needed)
+        before, cache.runner.before_chunk = cache.runner.before_chunk, self.worker.give_way
+        try:
+            yield cache
+        finally:
+            self._borrowed, cache.runner.before_chunk = None, before
 
     def _open_estimator(self, threads: int | None) -> Estimator:
         return bundled_estimator(

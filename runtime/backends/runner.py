@@ -43,6 +43,8 @@ class Runner(ABC):
         self.chunk, self.batch = shape.chunk, shape.batch
         self.guard: Callable[[], None] = lambda: None
         """Called before and after work on the weights. It raises if their files have changed."""
+        self.before_chunk: Callable[[], None] = lambda: None
+        """Called where another sequence may take a turn."""
         self._length = 0
         self._following = np.zeros(shape.context + 1, np.int32)
         """With a grid of positions: the next token's position, for each length of the sequence."""
@@ -83,6 +85,7 @@ class Runner(ABC):
         if not count or positions.shape != wanted or not 0 <= positions.min() <= positions.max() < context:
             raise ValueError(f"expected one or more tokens, each with a position from 0 to {context - 1}")
         for number, pieces in enumerate(chunks(segments, self.chunk)):
+            self.before_chunk()
             self.guard()
             done = number * self.chunk
             self._step(pieces, start + done, positions[done : done + self.chunk], done + self.chunk >= count)

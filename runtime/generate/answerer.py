@@ -53,14 +53,23 @@ class Answerer:
         self.pixels, self.sampling, self.hands, self.reuse = pixels, sampling, hands, reuse
         self.caches = [PrefixCache(runner)]
         """A live window may add a second."""
+        self._borrowed: PrefixCache | None = None
         self.kept: Encodings | None = None
         """If set, it holds copies of the pictures' tokens, and `forget` leaves them."""
         self.forget()
 
+    @property
+    def free_caches(self) -> list[PrefixCache]:
+        """Those that no unfinished answer about a clip is using."""
+        return [cache for cache in self.caches if cache is not self._borrowed]
+
     def forget(self) -> None:
+        self.forget_tokens()
+        self.caches[0].forget()
+
+    def forget_tokens(self) -> None:
         self._frames: dict[Content, Embeddings] = {}
         self._hands: dict[bytes, Embeddings] = {}
-        self.caches[0].forget()
 
     def has_token(self, sample: SampledFrame, gate: Gate) -> bool:
         return self.hands.adapter and gate.passes(sample.hand)
@@ -97,21 +106,36 @@ class Answerer:
         stand_in = Reuser(Content, self.reuse)
         kept = [sample.picture for sample in sampled.samples if gate.keeps_picture(sample.hand)]
         frames = [stand_in(picture) for picture in self.pixels.grouped(kept)]
-        new = [frame for frame in dict.fromkeys(frames) if frame not in self._frames]
-        for start in range(0, len(new), self.runner.batch):
-            progress("Encoding frames", start, len(new))
-            batch = new[start : start + self.runner.batch]
-            self._frames.update(zip(batch, self._encode([frame.picture for frame in batch]), strict=True))
+        self._encode_new(frames, progress)
         hands = [(joints.tobytes(), joints) for joints in self.joints(sampled, gate)]
         unseen = {key: joints for key, joints in hands if key not in self._hands}
         self._hands.update(zip(unseen, self.runner.encode_hands(list(unseen.values())), strict=True))
         return [self._frames[frame] for frame in frames], [self._hands[key] for key, _ in hands]
+
+    def encoding_ahead(self) -> Callable[[SampledFrame], None]:
+        """Takes a clip's samples as they are read, and encodes each full batch, which `encode` then finds."""
+        waiting: list[Picture] = []
+
+        def take(sample: SampledFrame) -> None:
+            waiting.append(sample.picture)
+            if len(waiting) == self.runner.batch * self.pixels.group:
+                self._encode_new(list(map(Content, self.pixels.grouped(waiting))), quiet)
+                waiting.clear()
+
+        return take
 
     def keep_only(self, visual: Sequence[Embeddings], hands: Sequence[Embeddings]) -> None:
         """Lets go of all frames and hands but these, which a follow-up will need again."""
         serials = {each.serial for each in (*visual, *hands)}
         self._frames = {key: each for key, each in self._frames.items() if each.serial in serials}
         self._hands = {key: each for key, each in self._hands.items() if each.serial in serials}
+
+    def _encode_new(self, frames: Sequence[Content], progress: Progress) -> None:
+        new = [frame for frame in dict.fromkeys(frames) if frame not in self._frames]
+        for start in range(0, len(new), self.runner.batch):
+            progress("Encoding frames", start, len(new))
+            batch = new[start : start + self.runner.batch]
+            self._frames.update(zip(batch, self._encode([frame.picture for frame in batch]), strict=True))
 
     def _encode(self, pictures: Sequence[Picture]) -> list[Embeddings]:
         if self.kept is None:

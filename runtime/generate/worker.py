@@ -10,6 +10,7 @@ from typing import Generic, Protocol, TypeVar
 
 from deixis.runtime.backends.runner import Interrupted, Runner
 from deixis.runtime.generate.answer import OnText
+from deixis.runtime.generate.prefix_cache import PrefixCache
 
 Result = TypeVar("Result")
 
@@ -49,8 +50,11 @@ class Reply(Generic[Result]):
             self.future.set_result(self._job(self._emit))
         except Exception as error:  # It is raised again in the thread that asked.
             self.future.set_exception(error)
-        del self._job
-        self._pieces.put(None)
+        finally:
+            if not self.future.done():  # Ctrl-C came to a thread that had given way to it.
+                self.future.set_exception(CancelledError())
+            del self._job
+            self._pieces.put(None)
 
     def _emit(self, piece: str) -> None:
         if self._cancelled:
@@ -62,6 +66,9 @@ class Reply(Generic[Result]):
 class Client(Protocol):
     @property
     def sound(self) -> bool: ...
+
+    def cache(self) -> PrefixCache | None:
+        """The one that its next question will need."""
 
     def work(self) -> bool:
         """One short step of work ahead. False if there was none to do. It raises only `Interrupted`."""
@@ -75,9 +82,11 @@ class Worker:
         self.front: Client | None = None
         """The one whose frames are prefilled ahead."""
         self._changed = threading.Condition()
+        self._urgent: deque[Callable[[], None]] = deque()
         self._replies: deque[Callable[[], None]] = deque()
         self._clients: deque[Client] = deque()
-        self._running = self._interruptible = self._was_interrupted = False
+        self._running = False
+        self._may_interrupt: Callable[[], bool] | None = None
 
     @contextmanager
     def turn(self) -> Iterator[None]:
@@ -91,14 +100,34 @@ class Worker:
                 self._queueing -= 1
                 self._changed.notify_all()
 
-    def submit(self, job: Callable[[OnText], Result]) -> Reply[Result]:
+    def submit(self, job: Callable[[OnText], Result], urgent: bool = False) -> Reply[Result]:
+        """An `urgent` job goes before the others, and into any pause that one of them makes."""
         reply = Reply(job)
         with self._changed:
-            self._replies.append(reply.run)
-            if self._interruptible:
+            (self._urgent if urgent else self._replies).append(reply.run)
+            if self._may_interrupt is not None and self._may_interrupt():
                 self._runner.interrupt(True)
             self._start()
         return reply
+
+    def give_way(self) -> None:
+        """For long work during a turn: it runs the urgent jobs that are waiting now."""
+        for _ in range(len(self._urgent)):
+            self._urgent.popleft()()
+
+    @contextmanager
+    def interruptible(self, allowed: Callable[[], bool]) -> Iterator[None]:
+        """For a client's work that a question can do without. `allowed` is asked as each one comes."""
+        with self._changed:
+            self._may_interrupt = allowed
+            if (self._urgent or self._replies) and allowed():
+                self._runner.interrupt(True)
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._may_interrupt = None
+                self._runner.interrupt(False)
 
     def wake(self, client: Client) -> None:
         with self._changed:
@@ -123,25 +152,21 @@ class Worker:
                 self._changed.wait_for(lambda: not self._queueing)
             with self._lock:
                 with self._changed:
-                    if not (self._replies or self._clients):
+                    if not (self._urgent or self._replies or self._clients):
                         self._running = False
                         self._changed.notify_all()
                         return
-                    reply = self._replies.popleft() if self._replies else None
+                    waiting = self._urgent or self._replies
+                    reply = waiting.popleft() if waiting else None
                     client = None if reply else self._clients.popleft()
-                    # Never twice running, or a stream of questions would keep every new frame out.
-                    self._interruptible = client is not None and not self._was_interrupted
                 if reply is not None:
                     reply()
                 elif client is not None:
                     self._work_ahead(client)
 
     def _work_ahead(self, client: Client) -> None:
-        more = self._was_interrupted = True
+        more = True
         with suppress(Interrupted):
-            more, self._was_interrupted = client.work(), False
-        with self._changed:
-            self._interruptible = False
-            self._runner.interrupt(False)
+            more = client.work()
         if more:
             self.wake(client)

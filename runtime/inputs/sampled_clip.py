@@ -2,8 +2,8 @@
 
 import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -43,6 +43,7 @@ class SampledClip:
     duration: float
 
 
+OnSample = Callable[[SampledFrame], None]
 _Sighted = tuple[Hand | None, float]
 """A hand, and its speed."""
 
@@ -60,8 +61,9 @@ def sample_clip(
     source: Source,
     progress: Progress = quiet,
     tau: float = 0,
+    on_sample: OnSample | None = None,
 ) -> SampledClip:
-    return sample_clip_for_each(clip, sampling, pixels, [source], progress, tau=tau)[0]
+    return sample_clip_for_each(clip, sampling, pixels, [source], progress, tau=tau, on_sample=on_sample)[0]
 
 
 def whole_picture(clip: Clip, index: int) -> Picture:
@@ -80,12 +82,14 @@ def sample_clip_for_each(
     progress: Progress = quiet,
     span: Span | None = None,
     tau: float = 0,
+    on_sample: OnSample | None = None,
 ) -> list[SampledClip]:
     """One for each source. A tracker sees more than the samples: it finds hands that single frames miss.
 
     The user's own sees every frame. A bundle's sees the second before each sample, if it tracks at all, and
     may leave out the joints of hands under `tau`.
     A `span` is sampled as a clip of its own, from its first frame. Keypoints keep the whole clip's times.
+    `on_sample` gets all but the last few samples while the reading goes on, still without their hands.
     """
     trackers = [None if isinstance(source, KeypointFile) else source for source in sources]
     lead = max(map(_lead_in, trackers))
@@ -100,14 +104,16 @@ def sample_clip_for_each(
             indices = choose(len(times := clip.times()))
             seen = {n for at in indices for n in range(bisect_left(times, times[at] - lead), at + 1)}
             samples, _, duration = _read(
-                clip.pick(seen), len(times), indices, pixels, trackers, math.inf, progress
+                clip.pick(seen), len(times), indices, pixels, trackers, math.inf, progress, on_sample
             )
     count = clip.expected_frames
     for _ in range(
         0 if samples else 2
     ):  # A second time only if some packets held no frame, or more than one.
         indices = choose(count)
-        samples, times, duration = _read(clip.frames(), count, indices, pixels, trackers, lead, progress)
+        samples, times, duration = _read(
+            clip.frames(), count, indices, pixels, trackers, lead, progress, on_sample
+        )
         if len(times) == count:
             break
         count = len(times)
@@ -167,6 +173,7 @@ def _read(
     trackers: Sequence[HandSource | None],
     lead: float,
     progress: Progress,
+    on_sample: OnSample | None,
 ) -> tuple[list[tuple[SampledFrame, list[_Sighted]]], list[float], float]:
     """The samples with each tracker's hand, the times of `frames`, and the clip's duration.
 
@@ -195,7 +202,9 @@ def _read(
                 hands = [sight(frame, *each) for each in zip(trackers, motions, strict=True)]
             if ahead == 0:
                 frame.picture  # noqa: B018 (A clip's converter is for one thread.)
-                wait(sample for sample, _ in taken[-_RESIZERS - 1 : -_RESIZERS])
+                earlier = taken[-_RESIZERS - 1][0].result() if len(taken) > _RESIZERS else None
                 taken.append((resizers.submit(sample_frame, frame, pixels), hands))
+                if earlier and on_sample:
+                    on_sample(earlier)
             progress("Reading frames", frame.index + 1, count)
     return [(sample.result(), hands) for sample, hands in taken], times, round(frame.time + frame.duration, 6)

@@ -164,7 +164,7 @@ class Session:
         job = partial(
             self._answer, Question(question, tuple(options)), self._turns, max_tokens, time.monotonic()
         )
-        self._replies.add(reply := self._model.worker.submit(job))
+        self._replies.add(reply := self._model.worker.submit(job, urgent=True))
         return reply
 
     def wait(self, timeout: float | None = None) -> bool:
@@ -203,24 +203,43 @@ class Session:
         self._window.clear()
         self._intake.latest = None
 
+    def cache(self) -> PrefixCache | None:
+        return self._window.cache()
+
     def work(self) -> bool:
         """For the model's worker. The window is brought up to date before it takes another frame."""
-        worker, started = self._model.worker, time.perf_counter()
+        worker = self._model.worker
         if self._error is not None:
             return False
         try:
             if worker.front is None or not worker.front.sound:
                 worker.front = self
-            if worker.front is self and self._window.work():
-                self._seconds["prefill"] += time.perf_counter() - started
+            if worker.front is self and self._prefill_next():
                 return True
             current = worker.front is self and self._window_epoch == self._epoch
-            return self._encode_next() or (current and self._window.work_on(self._turns))
+            with worker.interruptible(self._is_fresh):
+                if self._encode_next():
+                    return True
+            return current and self._window.work_on(self._turns)
         except Interrupted:
             raise
         except Exception as error:  # It is raised again in the thread that pushes or asks.
             self._fail(error)
             return False
+
+    def _is_fresh(self) -> bool:
+        """Otherwise no question interrupts, or a run of them would keep every new frame out."""
+        entries = self._window.entries if self._window_epoch == self._epoch else ()
+        return bool(entries) and time.monotonic() - entries[-1].arrived <= min(self._stale_after, STALE_AFTER)
+
+    def _prefill_next(self) -> bool:
+        """A question needs this window's prefill, so it waits for that. It interrupts the next window's."""
+        started = time.perf_counter()
+        if not (worked := self._window.work()):
+            with self._model.worker.interruptible(self._is_fresh):
+                worked = self._window.work(after_slide=True)
+        self._seconds["prefill"] += time.perf_counter() - started
+        return worked
 
     def _encode_next(self) -> bool:
         if (arrival := self._intake.take()) is None:
@@ -246,6 +265,8 @@ class Session:
             self._intake.put_back(arrival)
             raise
         self._window.add(sample, visual, arrival.arrived, closer)
+        if not self.sound:  # It was closed during this step.
+            self._window.clear()
         model.runner.wait()
         self._encoded += 1
         self._seconds["vision"] += time.perf_counter() - started

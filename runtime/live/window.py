@@ -81,19 +81,24 @@ class Window:
         sample = find_gesture([entry.sample for entry in entries], self.gate)
         return next((entry for entry in entries if entry.sample is sample), None)
 
-    def work(self) -> bool:
-        """Prefills one frame with its hand, of this window or else of the next. False if both are done."""
-        caches = list(self._model.caches)
-        windows = self._whole(self.entries), self._whole(self._after_slide())
-        for entries in windows[: len(caches) * self._frames_first]:
-            if not entries:
-                break
-            prompt, ends = self._with_frame_ends(self._ids(entries, _ANY), entries)
-            caches.remove(cache := _warmest(caches, prompt[: ends[-1]]))
-            if (done := cache.shared(prompt[: ends[-1]])) < ends[-1]:
-                cache.fill(prompt[: next(end for end in ends if end > done)])
-                return True
-        return False
+    def cache(self) -> PrefixCache | None:
+        """The one that holds most of these frames."""
+        entries = self._whole(self.entries)
+        return _warmest(self._model.free_caches, self._up_to_question(entries)[0]) if entries else None
+
+    def work(self, after_slide: bool = False) -> bool:
+        """Prefills one frame with its hand, of this window or of the next one. False if that is done."""
+        entries, cache = self._whole(self.entries), self.cache()
+        if after_slide:
+            entries = self._whole(self._after_slide())
+            cache = next((each for each in self._model.free_caches if each is not cache), None)
+        if not (entries and cache and self._frames_first):
+            return False
+        prompt, ends = self._up_to_question(entries)
+        if (done := cache.shared(prompt)) == len(prompt):
+            return False
+        cache.fill(prompt[: next(end for end in ends if end > done)])
+        return True
 
     def work_on(self, turns: Sequence[Turn]) -> bool:
         """Prefills what follows the whole frames: one without its partner, and then the conversation."""
@@ -102,7 +107,7 @@ class Window:
         entries, question = self._shown(), self.fitted(replace(_ANY, earlier=tuple(turns)), MAX_TOKENS)
         prompt, ends = self._with_frame_ends(self._ids(entries, question), entries)
         prompt = prompt if question.earlier else prompt[: ends[-1]]
-        if (cache := _warmest(self._model.caches, prompt)).shared(prompt) == len(prompt):
+        if (cache := _warmest(self._model.free_caches, prompt)).shared(prompt) == len(prompt):
             return False
         cache.fill(prompt)
         return True
@@ -116,9 +121,8 @@ class Window:
         self._model.check_fits(ids := self._ids(entries, question), len(entries))
         prompt, ends = self._with_frame_ends(ids, entries)
         ahead = prompt[: ends[-1] if self._frames_first else 0]
-        if (cache := _warmest(self._model.caches, prompt if question.earlier else ahead)).shared(ahead) < len(
-            ahead
-        ):
+        cache = _warmest(self._model.free_caches, prompt if question.earlier else ahead)
+        if cache.shared(ahead) < len(ahead):
             cache.fill(ahead)
         # A first question always starts from the same place, so that not even rounding depends on another.
         return cache.fill(prompt, keep=None if question.earlier else len(ahead)), cache, len(ids)
@@ -162,6 +166,10 @@ class Window:
         start, end = entries[0].sample.time, entries[-1].sample.time
         slots = [Slot(entry.sample.time - start, entry.hand is not None) for entry in entries]
         return self._prompter.build(question, slots, end - start)
+
+    def _up_to_question(self, entries: Sequence[Entry]) -> tuple[list[Segment], list[int]]:
+        prompt, ends = self._with_frame_ends(self._ids(entries, _ANY), entries)
+        return prompt[: ends[-1]], ends
 
     def _with_frame_ends(self, ids: Ids, entries: Sequence[Entry]) -> tuple[list[Segment], list[int]]:
         """The prompt, and the number of its segments up to the end of each frame or pair with its hands."""

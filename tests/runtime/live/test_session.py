@@ -162,6 +162,45 @@ def test_a_question_interrupts_the_work_on_a_frame(own):
     assert session.wait(30) and (session.status().encoded, session.status().dropped) == (2, 0)
 
 
+def test_each_question_interrupts_until_the_window_is_stale(own, monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr("deixis.runtime.live.session.time.monotonic", lambda: now[0])
+    session = Session(own)
+    push(session, 0)
+    slow = Slow(own)
+    push(session, 1, wait=False)
+    for now[0], frames in ((1, 1), (2, 1), (2.9, 1), (3.1, 2)):
+        assert slow.entered.acquire(timeout=30)
+        reply = session.ask("What is this?", OPTIONS)
+        slow.allowed.release()
+        assert len(reply.result(30).frames) == frames
+
+
+@pytest.mark.parametrize(("kind", "one_cache"), [("last", False), ("last", True), ("gguf", False)])
+def test_a_live_question_goes_between_the_steps_of_a_long_clip(folders, clip, kind, one_cache):
+    """Neither answer changes, and with two caches the window is never prefilled again."""
+    model, other = load(folders[kind]), load(folders[kind])
+    expected = other.ask(clip, "Describe it.", frames=4, max_tokens=6)
+    with Session(model, frames=4, one_cache=one_cache, stale_after=600) as session:
+        for index in range(5):
+            push(session, index)
+        idle, replies, overdue = afresh(session, "What is this?"), [], []
+        assert session.wait(30)
+        window, held = session.cache(), session.cache().runner.length
+
+        def ask_live(stage, *_):
+            overdue.extend(stage for reply in replies[:-1] if not reply.future.done())
+            replies.append(session.ask("What is this?", OPTIONS))
+            session.forget()
+            assert one_cache or window.runner.length == held
+
+        settings = {"progress": ask_live, "on_text": lambda _: ask_live("Writing")}
+        assert model.ask(clip, "Describe it.", frames=4, max_tokens=6, **settings).answer == expected.answer
+        assert set(overdue) == ({"Writing"} if one_cache else set())
+        for reply in replies:
+            assert reply.result(30).option_probs == pytest.approx(idle.option_probs, abs=1e-4)
+
+
 def test_an_interrupted_prefill_leaves_the_cache_as_it_was(own):
     rows = list(range(9))
     expected = own.runner.append(rows)

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from deixis.export.pipeline import export
 from deixis.runtime.backends.onnx.sessions import cuda_listed
@@ -60,6 +61,25 @@ def test_a_cold_clip_and_then_a_question(machine):
     other = Question("And that?", QUESTION.options)
     assert counted(driver, lambda: model.logits(sampled, other, GATE)) == 1
     assert driver.to_device < 100 * 4 * shape.width and not any("Alloc" in call for call in driver.calls)
+
+
+def test_frames_are_encoded_while_the_rest_are_read(machine, tmp_path, monkeypatch):
+    model, driver = machine
+    for n, picture in enumerate(np.random.default_rng(1).integers(0, 256, (20, 64, 64, 3), np.uint8)):
+        Image.fromarray(picture).save(tmp_path / f"{n}.png")
+    events, encode = [], model.runner.encode_frames
+    monkeypatch.setattr(model.runner, "encode_frames", lambda each: events.append(len(each)) or encode(each))
+
+    def ask():
+        settings = {"frames": 20, "progress": lambda stage, done, _: events.append((stage, done))}
+        return model.ask(tmp_path, QUESTION.text, QUESTION.options, **settings).option_probs
+
+    answers = []
+    assert counted(driver, lambda: answers.append(ask())) == 1
+    last = events.index(("Reading frames", 20))
+    assert events[:last].count(8) == 2 and [each for each in events if isinstance(each, int)] == [8, 8, 4]
+    monkeypatch.setattr(model, "encoding_ahead", lambda: None)
+    assert answers == [ask()]
 
 
 def test_a_dropped_frames_memory_serves_the_next(machine):
