@@ -13,7 +13,7 @@ ONNX_RUNTIME = $(if $(call INSTALLED,onnxruntime_gpu),cuda,$(if $(call INSTALLED
 FIRST_CHOICE = cpu
 export DEIXIS_HAND_MODELS ?= $(abspath $(HAND_MODELS))
 
-.PHONY: setup hand-models demo test test-slow lint peers bench calibration calibration-at-size scaling less-work fidelity memory full-size host-time fits speed-fit soak gesture demo-data demo-hands real-hands gpu-check gpu-kit
+.PHONY: setup hand-models demo test test-slow lint peers bench calibration calibration-at-size features scaling less-work fidelity memory full-size host-time fits speed-fit soak gesture demo-data demo-hands real-hands gpu-check gpu-kit
 
 setup: $(VENV)/installed hand-models $(VENV)/tensorrt-bindings
 
@@ -82,6 +82,9 @@ calibration: setup peers
 
 calibration-at-size: setup
 	PYTHONPATH=tests:benchmarks $(BIN)/python benchmarks/calibration_at_size.py build/calibration-at-size $(CALIB) $(ARGS)
+
+features: setup
+	$(BIN)/python benchmarks/features.py $(BUNDLE) $(VIDEO) $(ARGS)
 
 scaling: setup
 	$(BIN)/python benchmarks/scaling.py $(BUNDLE)

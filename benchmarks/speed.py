@@ -26,6 +26,7 @@ def main() -> None:
     parser.add_argument("--peers", type=Path, default=Path("build/peers"), help="as `make peers` fills it")
     parser.add_argument("--frames", type=int, default=32)
     parser.add_argument("--threads", type=int, default=os.cpu_count())
+    parser.add_argument("--without", nargs="+", default=[], choices=["genai", "optimum"], help="peers")
     args = parser.parse_args()
     folder, deixis, threads = args.folder, [sys.executable, "-m", "deixis"], ["--threads", str(args.threads)]
 
@@ -47,7 +48,7 @@ def main() -> None:
     }
     for name, (kind, setting, saved) in whole.items():
         rows[name], logits[name] = step(kind, setting), np.load(folder / f"{saved}.npy")
-    for peer, kind in DECODER_PEERS:
+    for peer, kind in (each for each in DECODER_PEERS if each[0] not in args.without):
         print(f"Running {peer} {kind}", file=sys.stderr)
         name = f"{peer} {kind}, decoder alone"
         logits[name], rows[name] = run_peer(args.peers, peer, kind, folder / "llm", "--timed", *threads)
@@ -104,14 +105,18 @@ def judge(rows: dict[str, dict[str, Any]], ask: dict[str, Any]) -> bool:
         "KL of 0.01, over ours": (CLOSE / ours["kl"], 1),
         "800 MB, over our peak": (MEMORY / ask["peak"], 1),
         "Against transformers' forward pass alone": (peers["transformers fp32"]["forward"] / seconds, 2),
-        "Against llama.cpp's cold clip": (llama / seconds, 1.8),
+        "Against llama.cpp's cold clip": (llama / seconds, 3),
     }
     close = {name: row for name, row in peers.items() if row["kl"] <= CLOSE}
     for among in (close, peers):  # The best that keeps the answers, and the best of all.
         question = min(among, key=lambda name: peers[name]["question"])
         decoding = max(among, key=lambda name: peers[name]["decoding"])
-        ratios[f"Question, against {question}"] = peers[question]["question"] / ours["question"], 1
-        ratios[f"Decoding, against {decoding}"] = ours["decoding"] / peers[decoding]["decoding"], 1
+        ratios[f"Question, against {question}"] = peers[question]["question"] / ours["question"], 1.1
+        ratios[f"Decoding, against {decoding}"] = ours["decoding"] / peers[decoding]["decoding"], 1.1
+    gguf, same = rows["deixis GGUF Q8_0"], peers["llama.cpp Q8_0, flash attention off"]
+    for part in ("cold", "question", "decoding"):
+        ratio = gguf[part] / same[part] if part == "decoding" else same[part] / gguf[part]
+        ratios[f"Our GGUF against llama.cpp with the same attention, {part}"] = ratio, 0.95
     for name, (ratio, target) in ratios.items():
         print(f"{name}: {ratio:.2f} times (target {target:g}): {'met' if ratio >= target else 'MISSED'}")
     return all(ratio >= target for ratio, target in ratios.values())

@@ -7,7 +7,6 @@ import numpy as np
 
 from deixis.runtime.backends.runner import KEYPOINT_ADAPTER, VISION_ENCODER, Positions, Runner
 from deixis.runtime.backends.segments import Embeddings, Piece, Span
-from deixis.runtime.backends.wide_rows import widened
 from deixis.runtime.types import Floats, Picture, Table
 
 
@@ -28,8 +27,7 @@ class HostRunner(Runner):
         return [self._place(rows, VISION_ENCODER) for rows in self._run_vision(pictures)]
 
     def _encode_hands(self, joints: Floats) -> list[Embeddings]:
-        width = self.shape.row_width()
-        return [self._place(widened(row[None], width), KEYPOINT_ADAPTER) for row in self._run_adapter(joints)]
+        return [self._place(row[None], KEYPOINT_ADAPTER) for row in self._run_adapter(joints)]
 
     def _step(self, pieces: Sequence[Piece], past: int, positions: Positions, last: bool) -> None:
         self._result = self._run_decoder(join(pieces, self.table), past, positions, last)

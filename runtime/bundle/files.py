@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Literal
@@ -66,11 +67,16 @@ class Bundle:
 
         A file that was removed, or renamed over, stays mapped as it was.
         """
-        for name in (name for name in self.checked if name.endswith(_MAPPED)):
+        for name, path in self._mapped.items():
             with suppress(FileNotFoundError):
-                stamp, before = stamp_of(self.folder / name), self.checked[name]
+                stamp, before = stamp_of(path), self.checked[name]
                 if stamp != before and stamp.inode == before.inode:
                     self._check(name)
+
+    @cached_property
+    def _mapped(self) -> dict[str, Path]:
+        """Their paths are built once, since they are looked at twice for each token of an answer."""
+        return {name: self.folder / name for name in self.checked if name.endswith(_MAPPED)}
 
     def _check(self, name: str) -> None:
         path, record = self.folder / name, self.manifest.files[name]

@@ -15,6 +15,7 @@ from deixis.runtime.backends.host_runner import HostRunner
 from deixis.runtime.backends.onnx.cpu_runner import run_vision
 from deixis.runtime.backends.onnx.sessions import cpu_session, cuda_listed, cuda_session
 from deixis.runtime.backends.runner import Positions
+from deixis.runtime.backends.wide_rows import widened
 from deixis.runtime.bundle.files import GGUF_ADAPTER, LLM, MMPROJ, Bundle
 from deixis.runtime.system.cache import verified_marker_for
 from deixis.runtime.types import Floats, Picture
@@ -72,7 +73,7 @@ class GgufRunner(HostRunner):
         return self._vision(pictures)
 
     def _run_adapter(self, joints: Floats) -> Sequence[Floats]:
-        return list(self._adapter(joints))
+        return list(widened(self._adapter(joints), self.shape.row_width()))
 
     def _run_decoder(self, rows: Floats, past: int, positions: Positions, last: bool) -> Floats:
         return self._decoder.step(rows, past, positions, last)
