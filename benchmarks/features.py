@@ -102,7 +102,7 @@ class Features:
         with Session(self._model, rate=0.001) as session:
             session.push(picture)
             session.wait()
-            yield "Python", seconds(lambda: (session.push(picture), session.wait()), 30)
+            yield "Python", seconds(lambda: (session.push(picture, hands=[]), session.wait()), 30)
         with connect(f"ws://{self._server}/v1/live") as live:
             live.recv()
 

@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -41,9 +41,11 @@ from deixis.runtime.inputs.gesture import (
 )
 from deixis.runtime.inputs.prompt import Question, Slot, Turn, interleave
 from deixis.runtime.inputs.reuse import check_reuse
-from deixis.runtime.inputs.sampled_clip import SampledClip, sample_clip, whole_picture
-from deixis.runtime.media.clip import Clip
+from deixis.runtime.inputs.sampled_clip import OnSample, SampledClip, Source, sample_clip, whole_picture
+from deixis.runtime.inputs.sampling import SamplingRule
+from deixis.runtime.media.clip import Clip, Recognisable
 from deixis.runtime.media.opening import notes_about, open_clip
+from deixis.runtime.system.hashing import sha256
 from deixis.runtime.system.heap import trim_heap
 from deixis.runtime.system.outputs import Output, claim
 from deixis.runtime.types import Progress, quiet
@@ -84,6 +86,7 @@ class Model(Answerer):
         )
         self.bundle, self.manifest, self.threads = bundle, manifest, threads
         self.worker = Worker(runner)
+        self._last_read: tuple[object, tuple[SampledClip, Source]] | None = None
         runner.guard = bundle.require_unchanged
 
     @cached_property
@@ -139,12 +142,10 @@ class Model(Answerer):
         with self.worker.turn():
             if not turns:
                 self.forget_tokens()
-            source = self._hand_source(keypoints, gate)
             # A GPU encodes while the host reads on. A CPU has no core to spare for that.
             as_read = self.runner.on_gpu and drop == "hand" and pointing != "arrow" and not self.reuse
             ahead = self.encoding_ahead() if as_read else None
-            sampled = sample_clip(clip, sampling, self.pixels, source, step, gate.tau, ahead)
-            self._check_hands(sampled, source, gate)
+            sampled, source = self._read(clip, sampling, keypoints, gate, bool(turns), step, ahead)
             shown = with_cue(sampled, pointing, gate, self.pixels, partial(whole_picture, clip))
             build = partial(self.prompter.build, slots=self.slots(shown, gate), duration=shown.duration)
             asked = self.fitted(asked, build, max_tokens)
@@ -178,6 +179,27 @@ class Model(Answerer):
             earlier_turns=len(asked.earlier),
         )
 
+    def _read(
+        self,
+        clip: Clip,
+        sampling: SamplingRule,
+        keypoints: str | Path | HandSource | None,
+        gate: Gate,
+        follow_up: bool,
+        progress: Progress,
+        on_sample: OnSample | None,
+    ) -> tuple[SampledClip, Source]:
+        """A follow-up about the same clip and hands takes the last question's samples."""
+        key = _reading_key(clip, sampling, keypoints, gate)
+        if follow_up and self._last_read is not None and self._last_read[0] == key:
+            return self._last_read[1]
+        self._last_read, source = None, self._hand_source(keypoints, gate)
+        sampled = sample_clip(clip, sampling, self.pixels, source, progress, gate.tau, on_sample)
+        self._check_hands(sampled, source, gate)
+        if key is not None:
+            self._last_read = key, (sampled, source)
+        return sampled, source
+
     @contextmanager
     def _spare_cache(self) -> Iterator[PrefixCache]:
         """Of two, the one that the live window doesn't need, so that its questions can come in between."""
@@ -202,18 +224,14 @@ class Model(Answerer):
         file = keypoints if isinstance(keypoints, str | Path) else None
         return claim(path, "ask --draw", [clip.path, self.bundle.folder, file], force)
 
-    def _hand_source(
-        self, keypoints: str | Path | HandSource | None, gate: Gate
-    ) -> HandSource | KeypointFile | None:
+    def _hand_source(self, keypoints: str | Path | HandSource | None, gate: Gate) -> Source:
         if isinstance(keypoints, str | Path):
             return read_keypoints(keypoints, self.hands.accepted)
         if keypoints is not None:
             return keypoints
         return self.estimator if gate.drop == "frame" or self.hands.estimator else None
 
-    def _check_hands(
-        self, sampled: SampledClip, source: HandSource | KeypointFile | None, gate: Gate
-    ) -> None:
+    def _check_hands(self, sampled: SampledClip, source: Source, gate: Gate) -> None:
         if not isinstance(source, Estimator | KeypointFile):
             seen = (sample.hand for sample in sampled.samples if sample.hand)
             require_convention(seen, self.hands.accepted, "The tracker's joints")
@@ -222,3 +240,17 @@ class Model(Answerer):
                 f"--drop frame left nothing: no sampled frame has a hand at τ = {gate.tau:g}. "
                 "Use --drop hand, or a lower --tau."
             )
+
+
+def _reading_key(
+    clip: Clip, sampling: SamplingRule, keypoints: str | Path | HandSource | None, gate: Gate
+) -> object:
+    """All that a clip's samples depend on. None if that can't be known, as with the caller's own tracker."""
+    if not isinstance(clip, Recognisable) or (fingerprint := clip.fingerprint()) is None:
+        return None
+    if keypoints is None:
+        return fingerprint, sampling, gate
+    with suppress(OSError):  # The reader of keypoints will name the cause.
+        if isinstance(keypoints, str | Path) and Path(keypoints).is_file():
+            return fingerprint, sampling, gate, Path(keypoints).suffix, sha256(Path(keypoints))
+    return None

@@ -220,7 +220,9 @@ class Session:
             with worker.interruptible(self._is_fresh):
                 if self._encode_next():
                     return True
-            return current and self._window.work_on(self._turns)
+            turns = self._turns
+            with worker.interruptible(lambda: self._turns is not turns):  # Once they are forgotten.
+                return current and self._window.work_on(turns)
         except Interrupted:
             raise
         except Exception as error:  # It is raised again in the thread that pushes or asks.

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from deixis.errors import InputError
 from deixis.runtime.types import Picture
@@ -40,6 +40,14 @@ class Clip(Protocol):
     """False when the times are assumed."""
 
     def frames(self) -> Iterator[Frame]: ...
+
+
+@runtime_checkable
+class Recognisable(Protocol):
+    """A clip that can be known again without reading it."""
+
+    def fingerprint(self) -> object:
+        """Equal only for clips with the same frames and times. None if that can't be told."""
 
 
 def check_size(name: object, width: int, height: int, most: int = MAX_PIXELS) -> None:

@@ -15,6 +15,7 @@ from pillow_heif import register_heif_opener
 from deixis.errors import InputError, first_line
 from deixis.runtime.media.clip import MAX_PIXELS, Frame, check_size
 from deixis.runtime.media.hdr import HLG, PQ, tone_map
+from deixis.runtime.system.hashing import stamps_of
 from deixis.runtime.types import Picture
 
 SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".avif", ".ppm", ".pgm"}
@@ -44,6 +45,10 @@ class Stills:
         duration = 1 / self._fps if self.path.is_dir() else 0.0
         for index, file in enumerate(self._files):
             yield Frame(index, index / self._fps, duration, partial(read_photo, file))
+
+    def fingerprint(self) -> object:
+        stamps = stamps_of(self._files)
+        return stamps and (stamps, self._fps, self.timed, self.path.is_dir())
 
 
 class Animation:
@@ -90,12 +95,13 @@ def read_photo(path: Path | BinaryIO, max_pixels: int = MAX_PIXELS) -> Picture:
 
 def _upright_rgb(stored: Image.Image) -> Picture:
     """Turned by its EXIF tag, laid on white where it is transparent, and tone-mapped if it is HDR."""
-    image, colour = ImageOps.exif_transpose(stored), stored.info.get("nclx_profile") or {}
+    ImageOps.exif_transpose(image := stored, in_place=True)
+    colour = stored.info.get("nclx_profile") or {}
     if image.mode.startswith("I"):  # Pillow's own conversion clips 16 bits instead of scaling them.
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    picture = np.asarray(image.convert("RGB"))
+    picture = np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
     if (transfer := colour.get("transfer_characteristics")) in (PQ, HLG):
         return tone_map(picture.astype(np.uint16) * np.uint16(257), transfer, colour["color_primaries"])
     return picture

@@ -19,6 +19,7 @@ from deixis.errors import InputError
 from deixis.runtime.media.clip import MAX_PIXELS, Frame, check_size
 from deixis.runtime.media.hdr import HLG, PQ, tone_map
 from deixis.runtime.media.packets import Packets, Unpickable
+from deixis.runtime.system.hashing import stamps_of
 from deixis.runtime.types import Picture
 
 # FFmpeg also "plays" text files, and playlists that name other files.
@@ -63,6 +64,9 @@ class Video:
                 yield Frame(index, float(time), float(gap), self._converter(decoded, stream, reformatter))
             if index < 0:
                 raise self._damaged("no frame can be decoded")
+
+    def fingerprint(self) -> object:
+        return stamps_of([self.path])
 
     def times(self) -> list[float]:
         """Of every frame, from the packets alone. This and `pick` may raise `Unpickable`."""

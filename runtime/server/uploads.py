@@ -2,6 +2,7 @@
 
 import base64
 import binascii
+import hashlib
 import io
 import json
 import os
@@ -21,6 +22,7 @@ from deixis.runtime.media.clip import Clip, Frame
 from deixis.runtime.media.stills import read_photo
 from deixis.runtime.media.video import Video
 from deixis.runtime.server import limits
+from deixis.runtime.system.hashing import read_sha256
 
 _CONTAINERS = "mov,mp4,matroska,webm,avi,mpegts,gif"
 """None of these can name another file."""
@@ -175,9 +177,18 @@ class _Pictures:
         for index, data in enumerate(self.files):
             yield Frame(index, index, len(self.files) > 1, partial(read_picture, data))
 
+    def fingerprint(self) -> object:
+        return [hashlib.sha256(data).digest() for data in self.files]
+
+
+class _UploadedVideo(Video):
+    def fingerprint(self) -> object:
+        """Each request has a file of its own, so only the contents can tell."""
+        return read_sha256(self.path)
+
 
 def read_video(path: Path) -> Video:
-    video = Video(path, limits.PIXELS, _CONTAINERS)
+    video = _UploadedVideo(path, limits.PIXELS, _CONTAINERS)
     if video.expected_frames > limits.VIDEO_FRAMES:
         raise InputError(f"The video has over {limits.VIDEO_FRAMES:,} frames. Cut it.")
     return video

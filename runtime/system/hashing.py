@@ -3,6 +3,7 @@
 import hashlib
 import json
 import time
+from collections.abc import Iterable
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
@@ -29,6 +30,12 @@ class Stamp(NamedTuple):
 def stamp_of(path: Path) -> Stamp:
     found = path.stat()
     return Stamp(found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
+
+
+def stamps_of(paths: Iterable[Path]) -> tuple[Stamp, ...] | None:
+    """They are the same only while the files are. It is None if a write could still go unseen."""
+    stamps = tuple(map(stamp_of, paths))
+    return stamps if all(stamp.settled for stamp in stamps) else None
 
 
 def sha256(path: Path) -> str:

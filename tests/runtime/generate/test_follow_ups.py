@@ -3,11 +3,13 @@
 import io
 import json
 import sys
+import time
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 from transformers import AutoProcessor
 
 from deixis.export.pipeline import export
@@ -18,6 +20,7 @@ from deixis.runtime.generate.prefix_cache import PrefixCache
 from deixis.runtime.inputs.prompt import Question, Slot, Turn
 from deixis.runtime.live.session import MAX_TURNS, Session
 from deixis.runtime.model import load
+from support.clips import line, marker, write_lines, write_video
 from support.live import OPTIONS, fresh, push
 
 FIRST, NEXT = Question("What is this?"), Question("What colour is it?", OPTIONS)
@@ -161,3 +164,35 @@ def test_the_stream_command_continues_until_it_is_told_to_start_afresh(deixis, b
         1,
         0,
     ] and "only command" in err
+
+
+@pytest.mark.parametrize("kind", ["video", "folder"])
+def test_a_follow_up_reads_its_clip_again_only_if_something_has_changed(bundle, tmp_path, kind):
+    def write(first):
+        pictures = [marker(first + n) for n in range(4)]
+        if kind == "video":
+            write_video(clip, pictures)
+        for n, picture in enumerate(pictures if kind == "folder" else ()):
+            Image.fromarray(picture).save(clip / f"{n}.png")
+        time.sleep(0.1)  # A file that has only just been written is never trusted.
+
+    def reads(**changes):
+        stages, settings = [], {"history": [("What?", "A mug.")], "frames": 3, "keypoints": hands} | changes
+        answer = model.ask(clip, NEXT.text, OPTIONS, progress=lambda s, *_: stages.append(s), **settings)
+        other._last_read = None
+        expected = other.ask(clip, NEXT.text, OPTIONS, **settings)
+        assert answer.frames == expected.frames
+        assert answer.option_probs == pytest.approx(expected.option_probs, abs=1e-5)
+        return "Reading frames" in stages
+
+    model, other = load(bundle), load(bundle)
+    clip = tmp_path / ("clip.mp4" if kind == "video" else "")
+    hands = write_lines(tmp_path / ".hands.jsonl", line(0, 0.9))
+    write(0)
+    assert [reads(history=[]), reads(), reads(), reads(history=[])] == [True, False, False, True]
+    for changes in ({"frames": 2}, {"tau": 0.95}, {"keypoints": None}, *[{"fps": 2}] * (kind == "folder")):
+        assert [reads(**changes), reads(**changes), reads()] == [True, False, True]
+    write(100)
+    assert [reads(), reads()] == [True, False]
+    write_lines(hands, line(0, 0.2))
+    assert [reads(), reads()] == [True, False]

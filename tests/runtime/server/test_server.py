@@ -16,11 +16,12 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
 from deixis.errors import InputError
+from deixis.runtime import model as runtime_model
 from deixis.runtime.backends.onnx.cpu_runner import OnnxRunner
 from deixis.runtime.model import load
 from deixis.runtime.server import limits
 from deixis.runtime.server.app import create_app, listen
-from support.clips import joints, line, marker, write_lines
+from support.clips import joints, line, marker, write_lines, write_video
 from support.live import OPTIONS, until
 from support.server import TOKEN, serving
 
@@ -271,3 +272,16 @@ def test_a_conversion_keeps_to_the_limits_and_the_token(served, address, clip, m
         with monkeypatch.context() as patch:
             patch.setattr(limits, name, value)
             assert request(address, "/v1/convert", clip.read_bytes())[0] == refusal
+
+
+def test_a_follow_up_knows_its_upload_by_the_contents(client, tmp_path, monkeypatch):
+    reads, sample = [], runtime_model.sample_clip
+    monkeypatch.setattr(runtime_model, "sample_clip", lambda *args: reads.append(1) or sample(*args))
+    for first, expected in ((11, 1), (11, 1), (77, 2)):
+        video = write_video(tmp_path / "clip.mp4", [marker(first), marker(first + 1)]).read_bytes()
+        url = {"url": "data:video/mp4;base64," + base64.b64encode(video).decode()}
+        parts = [{"type": "video_url", "video_url": url}, {"type": "text", "text": "What?"}]
+        turns = ("user", parts), ("assistant", "A mug."), ("user", "Why?")
+        messages = [{"role": role, "content": content} for role, content in turns]
+        client.chat.completions.create(model="bundle", messages=messages, max_tokens=1)
+        assert len(reads) == expected
