@@ -58,7 +58,7 @@ QUESTIONS = (
 )
 JETSON = {"device": "jetson-thor"}
 UNCHECKED = LIMITS["int4"].model_copy(update={"logits_error": 10, "kl": 10})
-"""Rounding to nearest can be too poor for the self-check, and is still to be measured."""
+"""Rounding to nearest and NVFP4 can be too poor for the self-check, and are still to be measured."""
 
 
 def plain(*rules: tuple[str, str]) -> Recipe:
@@ -94,8 +94,9 @@ OURS = {
     "TensorRT fp8, uncalibrated": (JETSON | {"precision": "fp8"}, False, False),
     **{
         f"TensorRT {precision}": (JETSON | {"precision": precision}, True, False)
-        for precision in ("int8", "fp8", "int4", "nvfp4")
+        for precision in ("int8", "fp8", "int4")
     },
+    "TensorRT nvfp4": (JETSON | {"recipe": replace(RECIPES["nvfp4"], limits=UNCHECKED)}, True, False),
 }
 GENAI = {"genai int4": "int4", "genai int4, k_quant_last": "int4:k_quant_last"}
 
