@@ -128,6 +128,31 @@ def llama_cpp(folder: Path, video: str, frames: int, threads: int, flash: str) -
     return race(model, folder, f"llama-{flash}", video, frames, decoder) | {"bytes": size}
 
 
+def gguf_in_turns(folder: Path, video: str, frames: int, threads: int) -> dict[str, float]:
+    """How many times as fast our runner is as llama.cpp itself. They alternate, so that noise hits both."""
+    from deixis.runtime.model import load
+
+    runner = load(folder / "gguf", provider="cpu", threads=threads).runner
+    theirs = LlamaCpp(folder / "gguf" / "model.gguf", threads, 80 * frames + 512, False)
+    prefix, (question, *_) = contest.split_prefix(list(np.load(folder / "rows.npz").values()))
+    steps = {
+        "prefill": [(at, prefix[at : at + runner.chunk]) for at in range(0, len(prefix), runner.chunk)],
+        "question": [(len(prefix), question)] * 20,
+        "decoding": [(len(prefix), question[-1:])] * 200,
+    }
+    ratios, decoders = {}, (contest.OnRows(runner), theirs)
+    for name, each in steps.items():
+        spent = [0.0, 0.0]
+        for number, (past, rows) in enumerate(each):
+            for side in (number % 2, 1 - number % 2):
+                started = time.perf_counter()
+                decoders[side].truncate(past)
+                decoders[side].append(rows)
+                spent[side] += time.perf_counter() - started
+        ratios[name] = spent[1] / spent[0]
+    return ratios
+
+
 def transformers(folder: Path, video: str, frames: int, threads: int) -> dict[str, float]:
     """With its own processor. Its logits are the reference, and its prompts' rows go to the decoder peers."""
     import torch

@@ -62,7 +62,8 @@ def current_runner(manifest: Any, table: np.ndarray) -> Any:
     cache = {name: (-1, 4, 128) for name, _ in cache_names(range(shape.layers))}
     vision, adapter = program(frames=(-1,), tokens=(-1,)), program(joints=(-1,), token=(-1,))
     runner = GpuRunner(bundle, IdleDriver())
-    runner._start(Programs(vision, adapter, [program(positions=(-1,), length=(1,), **cache)], program()))
+    decoder = program(embeddings=(-1, 3584), hidden=(1, 3584), positions=(-1,), length=(1,), **cache)
+    runner._start(Programs(vision, adapter, [decoder], program()))
     return runner
 
 

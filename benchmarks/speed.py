@@ -74,7 +74,7 @@ def main() -> None:
     for name, row in rows.items():
         row["kl"] = kl(expected, logits[name])
         print(f"| {name} | {' | '.join(cells(row, args.frames, ideal))} |")
-    sys.exit(not judge(rows, ask))
+    sys.exit(not judge(rows, ask, step("gguf_in_turns")))
 
 
 def has_gpu() -> bool:
@@ -96,7 +96,7 @@ def cells(row: dict[str, Any], frames: int, ideal: float) -> list[str]:
     return [*clip, *decoder, pace, f"{row['start']:.1f}", *sizes, f"{row['kl']:.2g}", share]
 
 
-def judge(rows: dict[str, dict[str, Any]], ask: dict[str, Any]) -> bool:
+def judge(rows: dict[str, dict[str, Any]], ask: dict[str, Any], gguf: dict[str, float]) -> bool:
     ours, seconds = rows["deixis ONNX int8"], ask["process"]
     peers = {name: row for name, row in rows.items() if not name.startswith("deixis")}
     llama = min(row["cold"] for name, row in peers.items() if name.startswith("llama.cpp"))
@@ -113,10 +113,8 @@ def judge(rows: dict[str, dict[str, Any]], ask: dict[str, Any]) -> bool:
         decoding = max(among, key=lambda name: peers[name]["decoding"])
         ratios[f"Question, against {question}"] = peers[question]["question"] / ours["question"], 1.1
         ratios[f"Decoding, against {decoding}"] = ours["decoding"] / peers[decoding]["decoding"], 1.1
-    gguf, same = rows["deixis GGUF Q8_0"], peers["llama.cpp Q8_0, flash attention off"]
-    for part in ("cold", "question", "decoding"):
-        ratio = gguf[part] / same[part] if part == "decoding" else same[part] / gguf[part]
-        ratios[f"Our GGUF against llama.cpp with the same attention, {part}"] = ratio, 0.95
+    for part in ("prefill", "question", "decoding"):
+        ratios[f"Our GGUF runner in turns with llama.cpp, {part}"] = gguf[part], 0.95
     for name, (ratio, target) in ratios.items():
         print(f"{name}: {ratio:.2f} times (target {target:g}): {'met' if ratio >= target else 'MISSED'}")
     return all(ratio >= target for ratio, target in ratios.values())

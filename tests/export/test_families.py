@@ -11,10 +11,12 @@ from safetensors.torch import load_file
 from deixis.calib.finetune import train
 from deixis.calib.synth import synthesize
 from deixis.errors import InputError
+from deixis.export.layerwise import LayerwiseRunner
 from deixis.export.pipeline import export
 from deixis.models.reference.model import Reference
 from deixis.models.source import Source
 from deixis.models.training.loop import Training
+from deixis.runtime.bundle.replay import replay
 from deixis.runtime.inputs.sampling import SamplingRule
 from deixis.runtime.model import load
 from support import families
@@ -76,8 +78,16 @@ def test_a_layer_at_a_time_gives_what_the_whole_gives(cases, name, tmp_path, mon
     sliced = exported(cases(name), tmp_path / "sliced", precision="int4")
     assert "a layer at a time" in sliced.verification.provider
     assert sliced.bundle.digest == whole.bundle.digest
-    values = [[check.value for check in each.verification.checks] for each in (sliced, whole)]
-    assert values[0] == pytest.approx(values[1], rel=0.02)
+    full = replay(sliced.bundle, LayerwiseRunner(sliced.bundle, None))
+    expected, *found = (
+        {(check.part, check.measure): check.value for check in each.checks}
+        for each in (whole.verification, full, sliced.verification)
+    )
+    assert found[0] == pytest.approx(expected, rel=0.02)
+    assert found[1].pop(("whole model", "relative error")) <= sliced.bundle.manifest.limits.logits_error
+    assert found[1] == pytest.approx(
+        {key: expected[key] for key in expected if key[0] != "decoder"}, rel=0.02
+    )
 
 
 def test_the_reference_lets_each_layer_go(cases):
