@@ -246,11 +246,11 @@ def _reading_key(
     clip: Clip, sampling: SamplingRule, keypoints: str | Path | HandSource | None, gate: Gate
 ) -> object:
     """All that a clip's samples depend on. None if that can't be known, as with the caller's own tracker."""
-    if not isinstance(clip, Recognisable) or (fingerprint := clip.fingerprint()) is None:
-        return None
-    if keypoints is None:
-        return fingerprint, sampling, gate
-    with suppress(OSError):  # The reader of keypoints will name the cause.
+    with suppress(OSError):  # The readers of the clip and of the keypoints will name the cause.
+        if not isinstance(clip, Recognisable) or (fingerprint := clip.fingerprint()) is None:
+            return None
+        if keypoints is None:
+            return fingerprint, sampling, gate
         if isinstance(keypoints, str | Path) and Path(keypoints).is_file():
             return fingerprint, sampling, gate, Path(keypoints).suffix, sha256(Path(keypoints))
     return None

@@ -151,14 +151,14 @@ class Worker:
             with self._changed:
                 self._changed.wait_for(lambda: not self._queueing)
             with self._lock:
+                self.give_way()  # Only those that are waiting now, or a run of them would starve the others.
                 with self._changed:
                     if not (self._urgent or self._replies or self._clients):
                         self._running = False
                         self._changed.notify_all()
                         return
-                    waiting = self._urgent or self._replies
-                    reply = waiting.popleft() if waiting else None
-                    client = None if reply else self._clients.popleft()
+                    reply = self._replies.popleft() if self._replies else None
+                    client = None if reply or self._urgent else self._clients.popleft()
                 if reply is not None:
                     reply()
                 elif client is not None:

@@ -201,6 +201,20 @@ def test_a_live_question_goes_between_the_steps_of_a_long_clip(folders, clip, ki
             assert reply.result(30).option_probs == pytest.approx(idle.option_probs, abs=1e-4)
 
 
+def test_a_run_of_urgent_jobs_does_not_starve_another(own):
+    order, worker = [], own.worker
+
+    def urgent(_):
+        order.append("urgent")
+        if len(order) < 10:
+            worker.submit(urgent, urgent=True)
+
+    with worker.turn():
+        worker.submit(lambda _: order.append("other"))
+        worker.submit(urgent, urgent=True)
+    assert worker.wait(30) and order[:3] == ["urgent", "other", "urgent"]
+
+
 def test_an_interrupted_prefill_leaves_the_cache_as_it_was(own):
     rows = list(range(9))
     expected = own.runner.append(rows)
