@@ -1,6 +1,5 @@
 """Inputs of any size for `features.py`, made from one real clip and kept in a folder."""
 
-import json
 from collections.abc import Iterator
 from itertools import count, islice
 from pathlib import Path
@@ -8,6 +7,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from deixis.calib.datasets.questions import read_questions
 from deixis.calib.synth import QUESTIONS, synthesize
 from deixis.calib.synth.gestures import point_at
 from deixis.runtime.hands.keypoints import format_line
@@ -63,4 +63,4 @@ class Inputs:
         return path
 
     def videos_in(self, questions: int) -> int:
-        return len({json.loads(line)["video"] for line in self.questions(questions).read_text().splitlines()})
+        return len(read_questions(self.questions(questions)).by_video)

@@ -32,7 +32,7 @@ from deixis.runtime.inputs.prompt import Question, Turn
 from deixis.runtime.inputs.reuse import Reuser
 from deixis.runtime.inputs.sampled_clip import sample_frame
 from deixis.runtime.live.intake import Arrival, Intake
-from deixis.runtime.live.window import Window
+from deixis.runtime.live.window import Entry, Window
 from deixis.runtime.media.clip import MAX_PIXELS, Frame
 from deixis.runtime.model import Model
 from deixis.runtime.types import Picture
@@ -174,7 +174,7 @@ class Session:
         return idle
 
     def status(self) -> Status:
-        entries, intake = self._window.entries if self._window_epoch == self._epoch else (), self._intake
+        entries, intake = self._entries(), self._intake
         age = time.monotonic() - entries[-1].arrived if entries else None
         latest = latest if (latest := intake.latest) and latest.epoch == self._epoch else None
         return Status(
@@ -229,9 +229,13 @@ class Session:
             self._fail(error)
             return False
 
+    def _entries(self) -> tuple[Entry, ...]:
+        """The window's, unless they are from before a restart."""
+        return self._window.entries if self._window_epoch == self._epoch else ()
+
     def _is_fresh(self) -> bool:
-        """Otherwise no question interrupts, or a run of them would keep every new frame out."""
-        entries = self._window.entries if self._window_epoch == self._epoch else ()
+        """Questions interrupt only while this holds, so that a run of them can't keep every new frame out."""
+        entries = self._entries()
         return bool(entries) and time.monotonic() - entries[-1].arrived <= min(self._stale_after, STALE_AFTER)
 
     def _prefill_next(self) -> bool:

@@ -88,13 +88,16 @@ class Window:
 
     def work(self, after_slide: bool = False) -> bool:
         """Prefills one frame with its hand, of this window or of the next one. False if that is done."""
-        entries, cache = self._whole(self.entries), self.cache()
-        if after_slide:
-            entries = self._whole(self._after_slide())
-            cache = next((each for each in self._model.free_caches if each is not cache), None)
-        if not (entries and cache and self._frames_first):
+        entries, caches = (
+            self._whole(self._after_slide() if after_slide else self.entries),
+            self._model.free_caches,
+        )
+        if not (entries and self._frames_first) or (after_slide and len(caches) == 1):
             return False
+        if after_slide and (taken := self.cache()):
+            caches.remove(taken)
         prompt, ends = self._up_to_question(entries)
+        cache = _warmest(caches, prompt)
         if (done := cache.shared(prompt)) == len(prompt):
             return False
         cache.fill(prompt[: next(end for end in ends if end > done)])
